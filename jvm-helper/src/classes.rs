@@ -1,0 +1,129 @@
+//! Lists and describes classes, passes their bytes to the loader, and brings the originals back.
+
+use crate::{
+    constructors,
+    jvmti::{self, jvmti},
+    lock, session,
+};
+use anyhow::Result;
+use jni::{
+    Env,
+    objects::{JClass, JObject},
+};
+use probe_common::protocol::{BOOT_LOADER, Class, ClassId, Event, Method, Woven};
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Mutex,
+        atomic::{AtomicI64, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+/// Time for a class that was woven just before the end to finish loading.
+const LOADING_TIME: Duration = Duration::from_millis(100);
+
+struct Interception {
+    /// With slashes, like the names that the JVM passes.
+    prefixes: Vec<String>,
+    woven: BTreeSet<String>,
+}
+
+static INTERCEPTION: Mutex<Option<Interception>> = Mutex::new(None);
+static LOADERS: AtomicI64 = AtomicI64::new(0);
+
+pub fn intercept(prefixes: Vec<String>) -> Result<()> {
+    let prefixes = prefixes.iter().map(|prefix| prefix.replace('.', "/")).collect();
+    *lock(&INTERCEPTION) = Some(Interception { prefixes, woven: BTreeSet::new() });
+    jvmti()?.notify(jvmti::Event::ClassBytes, true)
+}
+
+/// New bytes for a class that is being loaded or retransformed. Its name is not always known yet.
+pub fn loading(env: &mut Env<'_>, loader: &JObject<'_>, name: Option<&[u8]>, bytes: &[u8]) -> Result<Option<Vec<u8>>> {
+    let is_wanted = lock(&INTERCEPTION).as_ref().is_some_and(|interception| {
+        name.is_none_or(|name| interception.prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes())))
+    });
+    if !is_wanted {
+        return Ok(None);
+    }
+    let event = Event::Class { loader: loader_label(env, loader)?, bytes: bytes.to_vec() };
+    let Some(woven) = session::ask::<Option<Woven>>(&event)? else { return Ok(None) };
+    // If the run has ended meanwhile, nothing would restore this class.
+    Ok(lock(&INTERCEPTION).as_mut().map(|interception| {
+        interception.woven.insert(woven.name);
+        constructors::remember(woven.constructors);
+        woven.bytes
+    }))
+}
+
+/// The loader's class and a serial number. Calls no Java code.
+fn loader_label(env: &mut Env<'_>, loader: &JObject<'_>) -> Result<String> {
+    static TAGGING: Mutex<()> = Mutex::new(());
+    if loader.is_null() {
+        return Ok(BOOT_LOADER.into());
+    }
+    let class = env.with_local_frame(1, |env| jvmti()?.class_name(&env.get_object_class(loader)?))?;
+    let _one_tag_each = lock(&TAGGING);
+    Ok(format!("{class}#{}", jvmti()?.tag(loader, || LOADERS.fetch_add(1, SeqCst) + 1)?))
+}
+
+fn identify(env: &mut Env<'_>, class: &JClass<'_>) -> Result<ClassId> {
+    let loader = env.with_local_frame(1, |env| {
+        let loader = jvmti()?.class_loader(env, class)?;
+        loader_label(env, &loader)
+    })?;
+    Ok(ClassId { name: jvmti()?.class_name(class)?, loader })
+}
+
+fn named<'a>(env: &Env<'a>, names: &BTreeSet<String>) -> Result<Vec<JClass<'a>>> {
+    let jvmti = jvmti()?;
+    let mut classes = jvmti.classes(env)?;
+    classes.retain(|class| jvmti.class_name(class).is_ok_and(|name| names.contains(&name)));
+    Ok(classes)
+}
+
+pub fn list(env: &mut Env<'_>) -> Result<Vec<ClassId>> {
+    Ok(jvmti()?.classes(env)?.iter().filter_map(|class| identify(env, class).ok()).collect())
+}
+
+pub fn describe(env: &mut Env<'_>, names: Vec<String>) -> Result<Vec<Class>> {
+    let jvmti = jvmti()?;
+    let method = |id| {
+        let (name, descriptor) = jvmti.method_name(id).ok()?;
+        Some(Method { name, descriptor, line: jvmti.first_line(id), jmethod_id: id.address() })
+    };
+    named(env, &names.into_iter().collect())?
+        .iter()
+        .map(|class| {
+            let methods = jvmti.methods(class).map(|ids| ids.into_iter().filter_map(method).collect());
+            Ok(Class { id: identify(env, class)?, source_file: jvmti.source_file(class), methods })
+        })
+        .collect()
+}
+
+/// Returns the classes that the JVM refused, with its reasons.
+pub fn retransform(env: &mut Env<'_>, names: &BTreeSet<String>) -> Result<Vec<(ClassId, String)>> {
+    let classes = named(env, names)?;
+    let mut refused = Vec::new();
+    // One bad class fails its whole batch, so a failed batch is halved.
+    let mut batches = vec![classes.as_slice()];
+    while let Some(batch) = batches.pop().filter(|batch| !batch.is_empty()) {
+        match (jvmti()?.retransform(batch), batch) {
+            (Ok(()), _) => {}
+            (Err(error), [class]) => refused.push((identify(env, class)?, error.to_string())),
+            (Err(_), _) => batches.extend(<[_; 2]>::from(batch.split_at(batch.len() / 2))),
+        }
+    }
+    Ok(refused)
+}
+
+/// Returns the number of classes that the JVM refused to restore.
+pub fn restore(env: &mut Env<'_>) -> Result<u32> {
+    let Some(Interception { woven, .. }) = lock(&INTERCEPTION).take() else { return Ok(0) };
+    constructors::forget();
+    jvmti()?.notify(jvmti::Event::ClassBytes, false)?;
+    if named(env, &woven)?.len() < woven.len() {
+        std::thread::sleep(LOADING_TIME);
+    }
+    Ok(retransform(env, &woven)?.len() as u32)
+}

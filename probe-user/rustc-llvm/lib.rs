@@ -1,0 +1,1 @@
+//! Empty on purpose: the build script adds rustc's own libLLVM to whatever links this crate.
