@@ -38,7 +38,8 @@ pub unsafe extern "system" fn miss(env: *mut JNIEnv, _: jclass, thread: jobject,
         let mut caller = current;
         if constructors::is_delegation(&trees, current) {
             // SAFETY: as above.
-            (current, caller) = unsafe { with_env(env, |env| constructors::locate(env, &trees, current, key)) }?;
+            (current, caller) =
+                unsafe { with_env(env, |env| constructors::locate(env, &trees, current, key)) }?;
         }
         let callee = trees.enter(slot.root.get(), Position { node: caller, cut_at }, key);
         slot.cut_at.set(callee.cut_at);

@@ -39,7 +39,12 @@ pub fn intercept(prefixes: Vec<String>) -> Result<()> {
 }
 
 /// New bytes for a class that is being loaded or retransformed. Its name is not always known yet.
-pub fn loading(env: &mut Env<'_>, loader: &JObject<'_>, name: Option<&[u8]>, bytes: &[u8]) -> Result<Option<Vec<u8>>> {
+pub fn loading(
+    env: &mut Env<'_>,
+    loader: &JObject<'_>,
+    name: Option<&[u8]>,
+    bytes: &[u8],
+) -> Result<Option<Vec<u8>>> {
     let is_wanted = lock(&INTERCEPTION).as_ref().is_some_and(|interception| {
         name.is_none_or(|name| interception.prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes())))
     });

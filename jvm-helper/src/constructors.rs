@@ -21,7 +21,8 @@ use std::{
 static CONSTRUCTORS: Mutex<BTreeMap<Key, Arc<Constructor>>> = Mutex::new(BTreeMap::new());
 
 pub fn remember(constructors: Vec<Constructor>) {
-    lock(&CONSTRUCTORS).extend(constructors.into_iter().map(|constructor| (constructor.key, constructor.into())));
+    lock(&CONSTRUCTORS)
+        .extend(constructors.into_iter().map(|constructor| (constructor.key, constructor.into())));
 }
 
 pub fn forget() {
@@ -55,7 +56,12 @@ pub fn after_failure(trees: &Trees<'_>, parent: NodeId, key: Key) -> NodeId {
 ///
 /// Only the delegate itself becomes a child of a delegation. Any other call thus comes here every time,
 /// and the real stack decides.
-pub fn locate(env: &mut Env<'_>, trees: &Trees<'_>, mut current: NodeId, key: Key) -> Result<(NodeId, NodeId)> {
+pub fn locate(
+    env: &mut Env<'_>,
+    trees: &Trees<'_>,
+    mut current: NodeId,
+    key: Key,
+) -> Result<(NodeId, NodeId)> {
     while is_delegation(trees, current) {
         let known = |key| lock(&CONSTRUCTORS).get(&key).cloned();
         let Some(constructor) = known(key_of(trees, current).wrapping_neg()) else { break };
@@ -75,7 +81,9 @@ pub fn locate(env: &mut Env<'_>, trees: &Trees<'_>, mut current: NodeId, key: Ke
 
 /// The caller of the outermost constructor that fails along with this delegation.
 fn abandon(trees: &Trees<'_>, mut delegation: NodeId) -> NodeId {
-    while let Some(caller) = enclosing(trees, delegation).and_then(|constructor| parent_of(trees, constructor)) {
+    while let Some(caller) =
+        enclosing(trees, delegation).and_then(|constructor| parent_of(trees, constructor))
+    {
         delegation = caller;
     }
     delegation
@@ -91,7 +99,8 @@ fn is_on_stack(env: &mut Env<'_>, constructor: &Constructor, mut times: usize) -
             let (name, descriptor) = jvmti.method_name(method)?;
             if name == "<init>"
                 && let Some(class) = constructor.signature.strip_suffix(&descriptor)
-                && env.with_local_frame(1, |env| jvmti.class_name(&jvmti.method_class(env, method)?))? == class
+                && env.with_local_frame(1, |env| jvmti.class_name(&jvmti.method_class(env, method)?))?
+                    == class
             {
                 times -= 1;
                 if times == 0 {

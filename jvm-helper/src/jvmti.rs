@@ -120,8 +120,11 @@ impl Jvmti {
                 _ => continue,
             };
             // SAFETY: both events pass these three pointers, and x86-64 passes variadic ones as fixed ones.
-            let callback = unsafe { std::mem::transmute::<ThreadCallback, sys::jvmtiExtensionEvent>(callback) };
-            checked(self.0.set_extension_event_callback(event.extension_event_index, enabled.then_some(callback)))?;
+            let callback =
+                unsafe { std::mem::transmute::<ThreadCallback, sys::jvmtiExtensionEvent>(callback) };
+            checked(
+                self.0.set_extension_event_callback(event.extension_event_index, enabled.then_some(callback)),
+            )?;
             self.notify_raw(event.extension_event_index as u32, enabled)?;
         }
         self.notify_raw(sys::JVMTI_EVENT_VIRTUAL_THREAD_END, enabled)?;
@@ -233,7 +236,10 @@ impl Jvmti {
 ///
 /// # Safety
 /// `env` is the current thread's.
-pub unsafe fn with_env<T>(env: *mut jni::sys::JNIEnv, work: impl FnOnce(&mut Env<'_>) -> Result<T>) -> Option<T> {
+pub unsafe fn with_env<T>(
+    env: *mut jni::sys::JNIEnv,
+    work: impl FnOnce(&mut Env<'_>) -> Result<T>,
+) -> Option<T> {
     // SAFETY: as the caller promises.
     let mut env = unsafe { EnvUnowned::from_raw(env) };
     match env.with_env(work).into_outcome() {

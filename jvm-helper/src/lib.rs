@@ -45,7 +45,8 @@ pub unsafe extern "system" fn Agent_OnLoad(vm: *mut JavaVM, option: *const c_cha
 #[unsafe(no_mangle)]
 pub unsafe extern "system" fn Agent_OnAttach(vm: *mut JavaVM, option: *const c_char, _: *mut c_void) -> jint {
     // SAFETY: as the caller promises.
-    let started = unsafe { start(vm, option, |path| session::start_in_background(UnixStream::connect(path)?)) };
+    let started =
+        unsafe { start(vm, option, |path| session::start_in_background(UnixStream::connect(path)?)) };
     if started { JNI_OK } else { JNI_ERR }
 }
 

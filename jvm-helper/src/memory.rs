@@ -90,8 +90,10 @@ pub fn map(capacity: u32, maps: &[OwnedFd]) -> Result<Layout> {
     ] {
         lock(&MAPPED).push(base + offset..base + offset + size);
         // SAFETY: replaces part of the helper's own reservation.
-        unsafe { mmap((base + offset) as *mut _, size, READ_WRITE, MapFlags::SHARED | MapFlags::FIXED, map, 0) }
-            .context("cannot map the call trees into the JVM")?;
+        unsafe {
+            mmap((base + offset) as *mut _, size, READ_WRITE, MapFlags::SHARED | MapFlags::FIXED, map, 0)
+        }
+        .context("cannot map the call trees into the JVM")?;
     }
     CAPACITY.store(capacity, SeqCst);
     trees().as_ref().and_then(Arena::header).context("too few nodes")?.live.set(1);

@@ -58,7 +58,9 @@ pub fn bind_natives(env: &mut Env<'_>, class: &JClass<'_>) -> Result<()> {
     for ((name, descriptor), function) in [(MISS, calls::miss as *mut c_void), (THROWN, calls::thrown as _)] {
         let (name, descriptor) = (JNIString::new(name), JNIString::new(descriptor));
         // SAFETY: each function has the parameters of a static method with that descriptor.
-        unsafe { env.register_native_methods(class, &[NativeMethod::from_raw_parts(&name, &descriptor, function)]) }?;
+        unsafe {
+            env.register_native_methods(class, &[NativeMethod::from_raw_parts(&name, &descriptor, function)])
+        }?;
     }
     *lock(&UNBOUND) = None;
     Ok(())

@@ -135,7 +135,9 @@ impl Session {
     /// `env` is `None` before the JVM has started.
     fn serve(&mut self, mut env: Option<&mut Env<'_>>) -> Next {
         loop {
-            let Ok((command, descriptors)) = self.commands.receive_with_descriptors() else { return Next::End };
+            let Ok((command, descriptors)) = self.commands.receive_with_descriptors() else {
+                return Next::End;
+            };
             let replied = match (command, &mut env) {
                 (Command::Resume, _) => return Next::Resume,
                 (Command::Close, _) => return Next::End,
@@ -170,7 +172,9 @@ impl Session {
             ),
             Command::ListClasses => self.reply(classes::list(env)),
             Command::Describe { names } => self.reply(classes::describe(env, names)),
-            Command::Retransform { names } => self.reply(classes::retransform(env, &names.into_iter().collect())),
+            Command::Retransform { names } => {
+                self.reply(classes::retransform(env, &names.into_iter().collect()))
+            }
             Command::Threads { live } => self.reply(threads::report(env, live)),
             Command::Freeze => self.reply(memory::freeze()),
             _ => bail!("handled by the caller"),

@@ -62,7 +62,9 @@ pub fn forget() -> Result<()> {
 
 fn candidates(trees: &Trees<'static>, owner: i64) -> impl Iterator<Item = (u32, &'static Slot)> {
     let slots = trees.slots;
-    slots::choices(owner).filter_map(move |index| Some((index, slots.get(index as usize)?))).filter(move |_| owner != 0)
+    slots::choices(owner)
+        .filter_map(move |index| Some((index, slots.get(index as usize)?)))
+        .filter(move |_| owner != 0)
 }
 
 pub fn find(trees: &Trees<'static>, owner: i64) -> Option<(u32, &'static Slot)> {
@@ -120,7 +122,11 @@ fn release(slot: &Slot) {
     slot.owner.store(0, SeqCst);
 }
 
-fn slot_of(env: &mut Env<'_>, trees: &Trees<'static>, thread: &JObject<'_>) -> Result<Option<(u32, &'static Slot)>> {
+fn slot_of(
+    env: &mut Env<'_>,
+    trees: &Trees<'static>,
+    thread: &JObject<'_>,
+) -> Result<Option<(u32, &'static Slot)>> {
     let field = *ID_FIELD.get().context("not following threads")?;
     // SAFETY: the field is a `long` of `Thread`, and JVMTI passed a thread.
     let id = unsafe { env.get_field_unchecked(thread, field, JavaType::Primitive(Primitive::Long)) }?.j()?;

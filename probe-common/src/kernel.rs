@@ -78,6 +78,9 @@ pub struct Thread {
     /// The scheduler's count of CPU time when the thread was first seen, and last seen.
     pub first_runtime_ns: u64,
     pub runtime_ns: u64,
+    /// The clock at those two moments.
+    pub first_seen_ns: u64,
+    pub seen_ns: u64,
     /// When it left the CPU; 0 while it is on one.
     pub left_ns: u64,
     pub left_at: Position,
@@ -107,7 +110,7 @@ pub struct Sample {
     /// In the JVM, even if the timer struck in the kernel.
     pub pc: u64,
     pub after_return: u32,
-    pub in_kernel: u32,
+    pub padding: u32,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

@@ -36,7 +36,8 @@ impl Operand {
         let sum = (self.displacement as u64)
             .wrapping_add(term(self.base, self.base_scale))
             .wrapping_add(term(self.index, self.index_scale));
-        let value = if self.indirect != 0 { load(sum, self.size)? } else { sum.wrapping_shr(self.shift.into()) };
+        let value =
+            if self.indirect != 0 { load(sum, self.size)? } else { sum.wrapping_shr(self.shift.into()) };
         let unused_bits = 64u32.wrapping_sub(u32::from(self.size) * 8);
         let value = value.wrapping_shl(unused_bits);
         Some(if self.signed != 0 {

@@ -6,8 +6,8 @@
 
 use crate::tree::Key;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-    recvmsg, sendmsg,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, recvmsg, sendmsg,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::{
@@ -190,7 +190,9 @@ impl Channel {
 
 fn check_length(length: usize) -> io::Result<usize> {
     if length > MAX_MESSAGE {
-        return Err(io::Error::other(format!("a message of {length} bytes is over the limit of {MAX_MESSAGE}")));
+        return Err(io::Error::other(format!(
+            "a message of {length} bytes is over the limit of {MAX_MESSAGE}"
+        )));
     }
     Ok(length)
 }

@@ -149,8 +149,9 @@ impl Stack {
     /// call site comes round again in the same physical frame, which proves the earlier call over.
     #[inline(always)]
     fn drop_earlier_call(&mut self, frames: &impl Frames, stack_pointer: u64, call_site: u64) {
-        let is_earlier_call =
-            |frame: &Frame| (frame.stack_pointer.get() == stack_pointer).then(|| frame.call_site.get() == call_site);
+        let is_earlier_call = |frame: &Frame| {
+            (frame.stack_pointer.get() == stack_pointer).then(|| frame.call_site.get() == call_site)
+        };
         if let Some(found) = self.find(frames, INLINED_DEPTH, is_earlier_call) {
             self.pop_through(frames, found, true);
         }

@@ -15,7 +15,9 @@ const LONGEST_CHAIN: u32 = 1024;
 pub const MAX_CAPACITY: u32 = 1 << 21;
 
 /// A node's byte offset in the arena, so that woven code can use it as an address.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, FromBytes, IntoBytes, Immutable)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, FromBytes, IntoBytes, Immutable,
+)]
 #[repr(transparent)]
 pub struct NodeId(pub u32);
 
@@ -123,8 +125,13 @@ pub trait Arena {
     /// One past the last index in use.
     #[inline(always)]
     fn used(&self) -> u32 {
-        let allocated = self.header().map_or(0, |header| header.allocated.fetch_add(0, SeqCst));
+        let allocated = self.header().map_or(0, |header| peek(&header.allocated));
         allocated.saturating_add(NodeId::FIRST_INDEX).min(self.capacity())
+    }
+
+    #[inline(always)]
+    fn has_room_for_contexts(&self) -> bool {
+        self.used() < self.capacity() / 4 * 3
     }
 
     #[inline(always)]
@@ -197,6 +204,13 @@ fn search<A: Arena + ?Sized>(arena: &A, parent: NodeId, key: Key) -> Option<Sear
     None
 }
 
+/// A plain load; see [`Shared`].
+#[inline(always)]
+pub fn peek(counter: &AtomicU32) -> u32 {
+    // SAFETY: an aligned word that is live for as long as the reference.
+    unsafe { counter.as_ptr().read_volatile() }
+}
+
 /// Keeps a bounds check that the compiler could prove needless but the kernel's verifier cannot.
 #[inline(always)]
 pub fn opaque(value: usize) -> usize {
@@ -206,8 +220,9 @@ pub fn opaque(value: usize) -> usize {
 
 #[inline(always)]
 fn allocate<A: Arena + ?Sized>(arena: &A, kind: u16, key: Key, parent: NodeId, owner: i32) -> Option<NodeId> {
-    let limit = if kind == kind::CONTEXT { arena.capacity() / 4 * 3 } else { arena.capacity() };
-    if arena.used() >= limit {
+    let has_room =
+        if kind == kind::CONTEXT { arena.has_room_for_contexts() } else { arena.used() < arena.capacity() };
+    if !has_room {
         return None;
     }
     let id = NodeId::at(arena.header()?.allocated.fetch_add(1, SeqCst).wrapping_add(NodeId::FIRST_INDEX));
@@ -236,7 +251,8 @@ fn find_or<A: Arena + ?Sized>(
 #[inline(always)]
 fn descend<A: Arena + ?Sized>(arena: &A, root: NodeId, from: Position, key: Key) -> Option<Position> {
     let parent = from.node;
-    let context = || if arena.is_flat(parent) { None } else { allocate(arena, kind::CONTEXT, key, parent, 0) };
+    let context =
+        || if arena.is_flat(parent) { None } else { allocate(arena, kind::CONTEXT, key, parent, 0) };
     if let Some(node) = find_or(arena, parent, key, context) {
         return Some(Position { node, ..from });
     }

@@ -16,7 +16,7 @@ use probe_common::{
     kernel::{Loss, MAX_THREADS, Thread, tag},
     operand::{RBP, RSP},
     shadow::{Frames, Stack, Symbols},
-    tree::Key,
+    tree::{Key, peek},
 };
 
 #[derive(Clone, Copy)]
@@ -108,8 +108,7 @@ fn generation(class: u64) -> Option<&'static AtomicU32> {
 /// The method's key. Its names go to the loader the first time.
 #[inline(always)]
 fn key_of(run: &Run, method: &Symbols, arguments: &Arguments) -> Option<Key> {
-    // SAFETY: an aligned word in a map that outlives the program.
-    let generation = unsafe { generation(method.class)?.as_ptr().read_volatile() };
+    let generation = peek(generation(method.class)?);
     // SAFETY: an entry that is replaced stays readable until the program ends.
     if let Some(known) = unsafe { METHODS.get(method) }
         && known.generation == generation

@@ -25,7 +25,7 @@ fn sched_switch(context: RawTracePointContext) -> u32 {
             retire(&run, thread);
         } else {
             thread.left_at = run.position(thread);
-            thread.left_ns = now_ns();
+            thread.left_ns = thread.seen_ns;
         }
     }
     if let Some(thread) = run.thread_of(Task(context.arg(2)))

@@ -3,7 +3,9 @@
 use crate::maps::{Run, SLOTS, config};
 use aya_ebpf::{
     bindings::{BPF_NOEXIST, bpf_pidns_info},
-    helpers::{bpf_get_current_pid_tgid, bpf_get_current_task, bpf_get_ns_current_pid_tgid, bpf_probe_read_kernel},
+    helpers::{
+        bpf_get_current_pid_tgid, bpf_get_current_task, bpf_get_ns_current_pid_tgid, bpf_probe_read_kernel,
+    },
     macros::map,
     maps::HashMap,
 };
@@ -100,6 +102,7 @@ impl Run {
                 thread.tid = tid;
                 thread.first_runtime_ns = task().runtime_ns();
                 thread.runtime_ns = thread.first_runtime_ns;
+                thread.first_seen_ns = now_ns();
             }
             Some(thread)
         })
@@ -122,6 +125,7 @@ impl Run {
 #[inline(always)]
 pub fn refresh(thread: &mut Thread) {
     thread.runtime_ns = Task::current().runtime_ns();
+    thread.seen_ns = now_ns();
     // SAFETY: `comm` is writable for the size given.
     unsafe { aya_ebpf::helpers::generated::bpf_get_current_comm(thread.comm.as_mut_ptr().cast(), 16) };
 }

@@ -10,14 +10,14 @@ use aya_ebpf::{
 use probe_common::kernel::{Sample, tag};
 
 #[perf_event]
-fn cpu_timer(context: PerfEventContext) -> u32 {
+fn cpu_timer(_: PerfEventContext) -> u32 {
     let Some(run) = Run::current() else { return 0 };
     let Some(thread) = run.current_thread() else { return 0 };
     refresh(thread);
-    // SAFETY: the context is the program's own, and the kernel checks the read of the saved registers.
-    let (struck_at, pc) = unsafe {
+    // SAFETY: the kernel checks the read of the saved registers.
+    let pc = unsafe {
         let user = bpf_task_pt_regs(bpf_get_current_task_btf()) as *const pt_regs;
-        ((*context.ctx).regs.rip, bpf_probe_read_kernel(&raw const (*user).rip).unwrap_or(0))
+        bpf_probe_read_kernel(&raw const (*user).rip).unwrap_or(0)
     };
     run.emit(&Sample {
         tag: tag::SAMPLE,
@@ -25,7 +25,7 @@ fn cpu_timer(context: PerfEventContext) -> u32 {
         position: run.position(thread),
         pc,
         after_return: thread.after_return,
-        in_kernel: (struck_at >> 63) as u32,
+        padding: 0,
     });
     0
 }

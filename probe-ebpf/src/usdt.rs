@@ -33,7 +33,10 @@ impl Arguments {
         macro_rules! registers {
             ($($name:ident)*) => { [$(volatile(&r.$name)),*] };
         }
-        Some(Self { site, registers: registers!(rax rcx rdx rbx rsp rbp rsi rdi r8 r9 r10 r11 r12 r13 r14 r15) })
+        Some(Self {
+            site,
+            registers: registers!(rax rcx rdx rbx rsp rbp rsi rdi r8 r9 r10 r11 r12 r13 r14 r15),
+        })
     }
 
     #[inline(always)]
@@ -85,7 +88,9 @@ fn emit_sized<const ROOM: usize>(mut text: Text) -> bool {
     let length = opaque(text.length as usize) & (ROOM - 1);
     // SAFETY: both writes stay inside the reservation, and the kernel checks the source.
     unsafe {
-        if bpf_probe_read_user((&raw mut (*record).1).cast(), length as u32, text.uncopied_at as *const _) == 0 {
+        if bpf_probe_read_user((&raw mut (*record).1).cast(), length as u32, text.uncopied_at as *const _)
+            == 0
+        {
             text.uncopied_at = 0;
         }
         (&raw mut (*record).0).write(text);

@@ -1,0 +1,264 @@
+//! Loads and attaches the kernel programs, and reads their maps. They all go when this is dropped.
+
+use super::btf;
+use crate::{
+    hotspot::{Jvm, Site},
+    plan::{self, Plan, Source},
+    target::Target,
+};
+use anyhow::{Context, Result, bail};
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::{Array, HashMap, Map, MapData, RingBuf},
+    programs::{
+        PerfEvent, Program, RawTracePoint, UProbe,
+        perf_event::{PerfEventConfig, PerfEventScope, SamplePolicy, SoftwareEvent},
+        uprobe::{UProbeAttachPoint, UProbeScope},
+    },
+};
+use aya_log::EbpfLogger;
+use probe_common::{
+    kernel::{Config, Control, Thread},
+    mapped::Trees,
+    operand,
+    shadow::Frame,
+    slots::{SLOTS, Slot},
+    tree::{Detail, Node, Position},
+};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use std::{
+    ops::Deref,
+    os::fd::{AsFd, BorrowedFd},
+    ptr::null_mut,
+};
+use zerocopy::IntoBytes;
+
+static PROGRAMS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
+
+/// Prime numbers of microseconds, so that work with a round period does not fall in step.
+const WEAVE_PERIOD_NS: u64 = 997_000;
+/// Nearly all of these samples land in the probes, so more are needed.
+const USDT_PERIOD_NS: u64 = 251_000;
+/// The deepest stacks of all live threads, added up.
+const MAX_FRAMES: u32 = 1 << 18;
+const MAX_METHODS: u32 = 1 << 17;
+
+pub struct Kernel {
+    ebpf: Ebpf,
+    logger: Option<EbpfLogger<&'static dyn log::Log>>,
+    ring: RingBuf<MapData>,
+    control: Mapped<Control>,
+    nodes: Mapped<Node>,
+    details: Mapped<Detail>,
+    slots: Mapped<Slot>,
+    frames: Mapped<Frame>,
+}
+
+impl Kernel {
+    /// Nothing is recorded until [`Self::set_running`].
+    pub fn attach(target: &Target, jvm: &Jvm, plan: &Plan) -> Result<Self> {
+        let namespace = target.namespace()?;
+        let is_verbose = log::log_enabled!(log::Level::Debug);
+        let config = Config {
+            namespace_device: namespace.device,
+            namespace_inode: namespace.inode,
+            inner_pid: namespace.inner_pid,
+            weaving: plan.is_weaving().into(),
+            node_capacity: plan.max_contexts,
+            verbose: is_verbose.into(),
+            task: btf::task_offsets()?,
+        };
+        let [slots, frames, methods] =
+            if plan.is_weaving() { [SLOTS, 1, 1] } else { [1, MAX_FRAMES, MAX_METHODS] };
+        let mut ebpf = EbpfLoader::new()
+            .btf(None)
+            .override_global("CONFIG", config.as_bytes(), true)
+            .map_max_entries("NODES", plan.max_contexts)
+            .map_max_entries("DETAILS", plan.max_contexts)
+            .map_max_entries("SLOTS", slots)
+            .map_max_entries("FRAMES", frames)
+            .map_max_entries("METHODS", methods)
+            .load(PROGRAMS)
+            .map_err(unfit)?;
+
+        let period = match &plan.source {
+            Source::Weave { .. } => WEAVE_PERIOD_NS,
+            Source::Usdt { sites } => {
+                attach_sites(&mut ebpf, target, jvm, sites).map_err(unfit)?;
+                USDT_PERIOD_NS
+            }
+        };
+        attach_scheduler(&mut ebpf, period).map_err(unfit)?;
+
+        let kernel = Self {
+            logger: is_verbose.then(|| EbpfLogger::init(&mut ebpf)).transpose()?,
+            ring: take(&mut ebpf, "RECORDS")?.try_into()?,
+            control: Mapped::new(&mut ebpf, "CONTROL")?,
+            nodes: Mapped::new(&mut ebpf, "NODES")?,
+            details: Mapped::new(&mut ebpf, "DETAILS")?,
+            slots: Mapped::new(&mut ebpf, "SLOTS")?,
+            frames: Mapped::new(&mut ebpf, "FRAMES")?,
+            ebpf,
+        };
+        if namespace.we_see_all {
+            kernel.control().tgid.set(target.pid);
+        }
+        Ok(kernel)
+    }
+
+    pub fn control(&self) -> &Control {
+        &self.control[0]
+    }
+
+    pub fn set_running(&self, is_running: bool) {
+        self.control().running.set(is_running.into());
+    }
+
+    /// Spares the JVM the traps while the report is made.
+    pub fn detach_method_probes(&mut self) {
+        for probe in [plan::METHOD_ENTRY, plan::METHOD_RETURN] {
+            let _ = program::<UProbe>(&mut self.ebpf, program_for(probe)).map(UProbe::unload);
+        }
+    }
+
+    pub fn trees(&self) -> Trees<'_> {
+        Trees { nodes: &self.nodes, details: &self.details, slots: &self.slots }
+    }
+
+    /// The maps that the JVM shares: nodes, details and slots.
+    pub fn tree_maps(&self) -> [BorrowedFd<'_>; 3] {
+        [&self.nodes.map, &self.details.map, &self.slots.map].map(|map| map.fd().as_fd())
+    }
+
+    pub fn frames(&self) -> &[Frame] {
+        &self.frames
+    }
+
+    /// Takes what the programs have sent since the last time.
+    pub fn records(&mut self) -> Vec<Vec<u8>> {
+        if let Some(logger) = &mut self.logger {
+            logger.flush();
+        }
+        std::iter::from_fn(|| self.ring.next().map(|record| record.to_vec())).collect()
+    }
+
+    pub fn live_threads(&self) -> Result<Vec<Thread>> {
+        let threads = self.entries::<u32, [u8; size_of::<Thread>()]>("THREADS")?;
+        Ok(threads.into_iter().map(|(_, thread)| zerocopy::transmute!(thread)).collect())
+    }
+
+    /// CPU and off-CPU time in flat nodes.
+    pub fn cut_times(&self) -> Result<Vec<(Position, [u64; 2])>> {
+        let times = self.entries::<u64, [u64; 2]>("CUT_TIMES")?;
+        Ok(times.into_iter().map(|(position, times)| (zerocopy::transmute!(position), times)).collect())
+    }
+
+    fn entries<K: aya::Pod, V: aya::Pod>(&self, name: &str) -> Result<Vec<(K, V)>> {
+        let map =
+            HashMap::<_, K, V>::try_from(self.ebpf.map(name).with_context(|| format!("no map {name}"))?)?;
+        Ok(map.iter().collect::<Result<_, _>>()?)
+    }
+}
+
+/// The verifier's log runs to pages, so it is kept for `-v`.
+fn unfit(error: impl Into<anyhow::Error>) -> anyhow::Error {
+    let error = error.into();
+    log::debug!("{error:#}");
+    anyhow::anyhow!(
+        "this kernel refused the eBPF programs: {}. jvmprobe needs Linux 5.15 or later with BPF, perf events and \
+         uprobes, and not in lockdown; -v shows more",
+        error.root_cause()
+    )
+}
+
+fn take(ebpf: &mut Ebpf, name: &str) -> Result<Map> {
+    ebpf.take_map(name).with_context(|| format!("no map {name}"))
+}
+
+fn program<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut T>
+where
+    &'a mut T: TryFrom<&'a mut Program, Error = aya::programs::ProgramError>,
+{
+    Ok(ebpf.program_mut(name).with_context(|| format!("no program {name}"))?.try_into()?)
+}
+
+fn program_for(probe: &str) -> &'static str {
+    match probe {
+        plan::METHOD_ENTRY => "method_entry",
+        plan::METHOD_RETURN => "method_return",
+        plan::CLASS_UNLOADED => "class_unloaded",
+        _ => "thread_named",
+    }
+}
+
+fn attach_scheduler(ebpf: &mut Ebpf, period_ns: u64) -> Result<()> {
+    for name in ["sched_switch", "sched_process_exit"] {
+        let tracepoint = program::<RawTracePoint>(ebpf, name)?;
+        tracepoint.load()?;
+        tracepoint.attach(name)?;
+    }
+    let timer = program::<PerfEvent>(ebpf, "cpu_timer")?;
+    timer.load()?;
+    for cpu in aya::util::online_cpus().map_err(|(_, error)| error)? {
+        let clock = PerfEventConfig::Software(SoftwareEvent::CpuClock);
+        timer.attach(
+            clock,
+            PerfEventScope::AllProcessesOneCpu { cpu },
+            SamplePolicy::Period(period_ns),
+            false,
+        )?;
+    }
+    Ok(())
+}
+
+fn attach_sites(ebpf: &mut Ebpf, target: &Target, jvm: &Jvm, sites: &[Site]) -> Result<()> {
+    type OperandBytes = [u8; size_of::<operand::Site>()];
+    let scope = UProbeScope::OneProcess(target.pid.try_into()?);
+    for (index, site) in (0u32..).zip(sites) {
+        let operands: OperandBytes = zerocopy::transmute!(site.operands);
+        Array::<_, OperandBytes>::try_from(ebpf.map_mut("SITES").context("no map SITES")?)?
+            .set(index, operands, 0)?;
+        let probe = program::<UProbe>(ebpf, program_for(site.probe))?;
+        if probe.fd().is_err() {
+            probe.load()?;
+        }
+        let point = UProbeAttachPoint { location: site.file_offset.into(), cookie: Some(index.into()) };
+        probe.attach(point, jvm.library.path(), scope)?;
+    }
+    Ok(())
+}
+
+/// An array map in our address space. `T` is made of words that may change under us, and hold anything.
+struct Mapped<T> {
+    map: MapData,
+    start: *mut T,
+    length: usize,
+}
+
+impl<T> Mapped<T> {
+    fn new(ebpf: &mut Ebpf, name: &str) -> Result<Self> {
+        let Map::Array(map) = take(ebpf, name)? else { bail!("{name} is not an array") };
+        let length = map.info()?.max_entries() as usize;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice.
+        let start =
+            unsafe { mmap(null_mut(), length * size_of::<T>(), access, MapFlags::SHARED, map.fd(), 0) }?;
+        Ok(Self { map, start: start.cast(), length })
+    }
+}
+
+impl<T> Deref for Mapped<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the mapping is this long, is page-aligned, and lives until the drop.
+        unsafe { std::slice::from_raw_parts(self.start, self.length) }
+    }
+}
+
+impl<T> Drop for Mapped<T> {
+    fn drop(&mut self) {
+        // SAFETY: no borrow of the mapping outlives `self`.
+        let _ = unsafe { munmap(self.start.cast(), self.length * size_of::<T>()) };
+    }
+}

@@ -1,0 +1,88 @@
+//! CPU samples, weighted so that each thread's add up to the scheduler's count.
+
+use super::contexts::Place;
+use crate::model::Cpu;
+use rustc_hash::FxHashMap;
+
+/// Threads with fewer samples are weighted together: alone, one that was never sampled would count for nothing.
+const ENOUGH_SAMPLES: u64 = 20;
+/// Beyond this many pairs of thread and place, new pairs forget their thread.
+const MAX_ENTRIES: usize = 1 << 20;
+const POOLED: u32 = u32::MAX;
+
+#[derive(Default)]
+pub struct Samples {
+    /// By a thread's serial and the place, which is `None` in a probe.
+    counts: FxHashMap<(u32, Option<Place>), u64>,
+    weights: FxHashMap<u32, f64>,
+}
+
+impl Samples {
+    pub fn add(&mut self, thread: u32, place: Option<Place>) {
+        let thread = match self.counts.len() < MAX_ENTRIES || self.counts.contains_key(&(thread, place)) {
+            true => thread,
+            false => POOLED,
+        };
+        *self.counts.entry((thread, place)).or_default() += 1;
+    }
+
+    /// `threads` gives each serial with its CPU time.
+    pub fn weigh(&mut self, threads: impl Iterator<Item = (u32, u64)>) {
+        let mut totals = FxHashMap::<u32, u64>::default();
+        for (&(thread, _), count) in &self.counts {
+            *totals.entry(thread).or_default() += count;
+        }
+        let is_overfull = totals.contains_key(&POOLED);
+        let (mut pooled_ns, mut pooled_samples) = (0, totals.values().sum::<u64>());
+        for (thread, cpu_ns) in threads {
+            match totals.get(&thread) {
+                Some(&count) if count >= ENOUGH_SAMPLES && !is_overfull => {
+                    self.weights.insert(thread, cpu_ns as f64 / count as f64);
+                    pooled_samples -= count;
+                }
+                _ => pooled_ns += cpu_ns,
+            }
+        }
+        self.weights.insert(POOLED, pooled_ns as f64 / pooled_samples.max(1) as f64);
+    }
+
+    fn weighted(&self) -> impl Iterator<Item = (Option<Place>, Cpu)> {
+        self.counts.iter().map(|(&(thread, place), &count)| {
+            let weight = self.weights.get(&thread).or(self.weights.get(&POOLED));
+            (place, Cpu::sampled(count, weight.copied().unwrap_or(0.0)))
+        })
+    }
+
+    pub fn in_methods(&self) -> impl Iterator<Item = (Place, Cpu)> {
+        self.weighted().filter_map(|(place, cpu)| Some((place?, cpu)))
+    }
+
+    pub fn in_probes_ns(&self) -> u64 {
+        self.weighted().filter(|(place, _)| place.is_none()).map(|(_, cpu)| cpu.ns).sum::<f64>() as u64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use probe_common::tree::NodeId;
+
+    #[test]
+    fn short_threads_keep_the_time_of_those_never_sampled() {
+        let mut samples = Samples::default();
+        let place = |index| Some(Place { node: NodeId::at(index), beyond: None });
+        (0..75).for_each(|_| samples.add(0, place(2)));
+        (0..25).for_each(|_| samples.add(0, None));
+        (1..=10).for_each(|thread| samples.add(thread, place(3)));
+        samples.weigh([(0, 200_000)].into_iter().chain((1..=100).map(|thread| (thread, 100))));
+
+        let time = |index| {
+            samples
+                .in_methods()
+                .filter(|(at, _)| Some(*at) == place(index))
+                .map(|(_, cpu)| cpu.ns)
+                .sum::<f64>()
+        };
+        assert_eq!((time(2), time(3), samples.in_probes_ns()), (150_000.0, 10_000.0, 50_000));
+    }
+}

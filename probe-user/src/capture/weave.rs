@@ -1,0 +1,178 @@
+//! The `weave` source: puts probes into the selected methods, and reads what they counted.
+
+use super::{
+    contexts::{Contexts, Place},
+    helper::Helper,
+    inlining::{Inlining, Placed},
+    kernel::Kernel,
+    samples::Samples,
+    weaver::{Weaver, is_off_limits},
+};
+use crate::{
+    hotspot::Jvm,
+    model::{Lost, Profile},
+    plan::{Pattern, Selection},
+    rewrite::probe_class,
+};
+use anyhow::Result;
+use probe_common::{
+    kernel::Sample,
+    protocol::{Class, ClassId, Command, Woven},
+    tree::Arena,
+};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+pub struct Weave {
+    selection: Selection,
+    weaver: Arc<Mutex<Weaver>>,
+    inlining: Inlining,
+    unplaced_samples: u64,
+    /// What to tell the user at once.
+    pub warnings: Vec<String>,
+}
+
+fn lock(weaver: &Mutex<Weaver>) -> MutexGuard<'_, Weaver> {
+    weaver.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Weave {
+    pub fn new(selection: Selection) -> Self {
+        let weaver = Arc::new(Mutex::new(Weaver::new(selection.clone())));
+        Self { selection, weaver, inlining: Inlining::default(), unplaced_samples: 0, warnings: Vec::new() }
+    }
+
+    pub fn class_handler(&self) -> impl FnMut(String, &[u8]) -> Option<Woven> + Send + 'static {
+        let weaver = Arc::clone(&self.weaver);
+        move |loader, bytes| lock(&weaver).weave(loader, bytes)
+    }
+
+    /// Weaves the classes that are loaded now; later ones come by themselves.
+    pub fn start(&mut self, jvm: &Jvm, kernel: &Kernel, helper: &Helper, is_starting: bool) -> Result<()> {
+        let layout =
+            helper.call_with(&Command::Map { capacity: kernel.trees().capacity() }, &kernel.tree_maps())?;
+        let probe = probe_class::generate(layout, &jvm.internals())?;
+        lock(&self.weaver).use_probe_class(&probe.name);
+        let prefixes = self.selection.class_prefixes();
+        helper.call::<()>(&Command::Install { name: probe.name, class: probe.bytes, prefixes })?;
+
+        let loaded: Vec<ClassId> = helper.call(&Command::ListClasses)?;
+        let methods = self.retransform(helper, loaded.iter())?;
+        // A class that was being loaded as the hook came on was in neither the hook nor the list.
+        let known: rustc_hash::FxHashSet<_> = loaded.iter().collect();
+        let now: Vec<ClassId> = helper.call(&Command::ListClasses)?;
+        self.retransform(helper, now.iter().filter(|class| !known.contains(class)))?;
+
+        if !is_starting {
+            let classes: Vec<_> = now.iter().map(|class| class.name.as_str()).collect();
+            let methods: Vec<_> = methods.iter().map(String::as_str).collect();
+            self.warnings =
+                self.unmatched(&classes, &methods, "so far; tracing goes on, since a class may load later");
+        }
+        Ok(())
+    }
+
+    /// Retransforms those of `classes` that have a selected method. Returns the methods that it looked at.
+    fn retransform<'a>(
+        &self,
+        helper: &Helper,
+        classes: impl Iterator<Item = &'a ClassId>,
+    ) -> Result<Vec<String>> {
+        let is_candidate = |class: &&ClassId| {
+            self.selection.may_select_in(&class.name)
+                && !is_off_limits(&class.name)
+                && !lock(&self.weaver).has_seen(class)
+        };
+        let candidates = classes.filter(is_candidate).map(|class| class.name.clone());
+        let (mut chosen, unsure): (BTreeSet<_>, BTreeSet<_>) =
+            candidates.partition(|name| self.selection.selects_class(name));
+        let mut examined = Vec::new();
+        for class in helper.describe(unsure)? {
+            let methods: Vec<_> = qualified_methods(&class).collect();
+            if class.methods.is_none() || methods.iter().any(|method| self.selection.selects(method)) {
+                chosen.insert(class.id.name);
+            }
+            examined.extend(methods);
+        }
+        if !chosen.is_empty() {
+            let refused = helper.call(&Command::Retransform { names: chosen.into_iter().collect() })?;
+            lock(&self.weaver).refused(refused);
+        }
+        Ok(examined)
+    }
+
+    fn unmatched_patterns(&self) -> Vec<&Pattern> {
+        let matched: Vec<_> = lock(&self.weaver).matched().map(|method| method.qualified_name()).collect();
+        self.selection
+            .include
+            .iter()
+            .filter(|pattern| !matched.iter().any(|method| pattern.matches(method)))
+            .collect()
+    }
+
+    fn unmatched(&self, classes: &[&str], methods: &[&str], when: &str) -> Vec<String> {
+        let explain = |pattern: &Pattern| {
+            let near = pattern.near(classes, methods);
+            let hint = if near.is_empty() {
+                String::new()
+            } else {
+                format!(" Did you mean '{}'?", near.join("' or '"))
+            };
+            format!("'{pattern}' matched nothing {when}.{hint}")
+        };
+        self.unmatched_patterns().into_iter().map(explain).collect()
+    }
+
+    /// How many methods have probes, and in how many classes; and how many were skipped.
+    pub fn counts(&self) -> (usize, usize, usize) {
+        let weaver = lock(&self.weaver);
+        let classes: rustc_hash::FxHashSet<_> =
+            weaver.woven().map(|method| (&method.class, &method.loader)).collect();
+        let woven = weaver.woven().count();
+        (woven, classes.len(), weaver.matched().count() - woven)
+    }
+
+    /// `None` for a sample that fell in a probe.
+    pub fn place(&mut self, jvm: &Jvm, kernel: &Kernel, sample: &Sample) -> Option<Place> {
+        let trees = kernel.trees();
+        match self.inlining.place(jvm, &trees, |name| lock(&self.weaver).keys(name), sample) {
+            Placed::At(place) => Some(place),
+            Placed::InProbe => None,
+            Placed::Unknown => {
+                self.unplaced_samples += 1;
+                Some(Place::of(&trees, sample.position))
+            }
+        }
+    }
+
+    /// The last look at the JVM: which patterns never matched.
+    pub fn conclude(&self, helper: &Helper) -> Vec<String> {
+        if self.unmatched_patterns().is_empty() {
+            return Vec::new();
+        }
+        let loaded: Vec<ClassId> = helper.call(&Command::ListClasses).unwrap_or_default();
+        let classes: Vec<_> = loaded.iter().map(|class| class.name.as_str()).collect();
+        let owners =
+            classes.iter().filter(|class| self.selection.may_select_in(class)).map(|class| class.to_string());
+        let described = helper.describe(owners).unwrap_or_default();
+        let methods: Vec<_> = described.iter().flat_map(qualified_methods).collect();
+        self.unmatched(&classes, &methods.iter().map(String::as_str).collect::<Vec<_>>(), "in the whole run")
+    }
+
+    pub fn finish(&self, mut contexts: Contexts<'_>, samples: &Samples, profile: &mut Profile) {
+        contexts.use_samples(samples);
+        let weaver = lock(&self.weaver);
+        contexts.finish(profile, |key| weaver.method(key).cloned());
+        profile.woven = Some(weaver.woven().count() as u32);
+        profile.skipped = weaver.skipped();
+        profile.notes.extend(weaver.notes());
+        profile.lose(Lost::SkippedMethods, profile.skipped.len() as u64);
+        profile.lose(Lost::UnplacedSamples, self.unplaced_samples);
+    }
+}
+
+fn qualified_methods(class: &Class) -> impl Iterator<Item = String> {
+    class.methods.iter().flatten().map(|method| format!("{}.{}", class.id.name, method.name))
+}

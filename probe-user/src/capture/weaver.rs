@@ -1,0 +1,144 @@
+//! Rewrites the classes that the JVM sends, and remembers which method has which key.
+
+use crate::{
+    hotspot::{MethodName, intrinsics},
+    model::{Method, Skipped},
+    plan::Selection,
+    rewrite::{probe_class, rewrite},
+};
+use probe_common::{
+    protocol::{ClassId, Woven},
+    tree::Key,
+};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::BTreeMap;
+
+/// Bounds our memory against a JVM that generates classes without end.
+const MAX_NAME_BYTES: usize = 128 << 20;
+/// Counted against that limit for each method, beside its names.
+const RECORD_BYTES: usize = 256;
+
+struct Entry {
+    method: Method,
+    /// Why it has no probes.
+    skipped: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Weaver {
+    selection: Selection,
+    /// The probe class's internal name.
+    probe: String,
+    /// Indexed by key, less one.
+    entries: Vec<Entry>,
+    /// A name has several keys if several loaders define its class.
+    keys: FxHashMap<MethodName, Vec<Key>>,
+    seen: FxHashSet<ClassId>,
+    unreadable: BTreeMap<String, u64>,
+    name_bytes: usize,
+}
+
+pub fn is_off_limits(class: &str) -> bool {
+    class.starts_with(probe_class::PREFIX) || intrinsics::is_generated(class)
+}
+
+impl Weaver {
+    pub fn new(selection: Selection) -> Self {
+        Self { selection, ..Self::default() }
+    }
+
+    pub fn use_probe_class(&mut self, name: &str) {
+        self.probe = name.replace('.', "/");
+    }
+
+    pub fn weave(&mut self, loader: String, bytes: &[u8]) -> Option<Woven> {
+        if self.name_bytes > MAX_NAME_BYTES {
+            *self.unreadable.entry("jvmprobe's table of methods is full".into()).or_default() += 1;
+            return None;
+        }
+        let probe = self.probe.clone();
+        let rewritten = match rewrite(bytes, &probe, |name| self.key_for(name, &loader)) {
+            Ok(rewritten) => rewritten,
+            Err(reason) => {
+                *self.unreadable.entry(reason.to_string()).or_default() += 1;
+                return None;
+            }
+        };
+        if !rewritten.methods.is_empty() {
+            self.seen.insert(ClassId { name: rewritten.class, loader });
+        }
+        for (key, outcome) in rewritten.methods {
+            let entry = &mut self.entries[key as usize - 1];
+            entry.method.source_file.clone_from(&rewritten.source_file);
+            entry.method.line = *outcome.as_ref().unwrap_or(&None);
+            entry.skipped = outcome.err().map(|reason| reason.to_string());
+        }
+        rewritten.woven
+    }
+
+    /// A method keeps its key when its class comes by again, as it does when another agent retransforms it.
+    fn key_for(&mut self, name: &MethodName, loader: &str) -> Option<Key> {
+        if is_off_limits(&name.class) || !self.selection.selects(&format!("{}.{}", name.class, name.name)) {
+            return None;
+        }
+        let keys = self.keys.entry(name.clone()).or_default();
+        let is_same = |key: &&Key| self.entries[**key as usize - 1].method.loader.as_deref() == Some(loader);
+        keys.iter().rfind(is_same).copied().or_else(|| {
+            let MethodName { class, name, descriptor } = name.clone();
+            self.name_bytes += RECORD_BYTES + class.len() + name.len() + descriptor.len() + loader.len();
+            let method = Method { class, name, descriptor, loader: Some(loader.into()), ..Method::default() };
+            self.entries.push(Entry { method, skipped: Some("its class could not be read".into()) });
+            keys.push(self.entries.len() as Key);
+            keys.last().copied()
+        })
+    }
+
+    pub fn has_seen(&self, class: &ClassId) -> bool {
+        self.seen.contains(class)
+    }
+
+    pub fn refused(&mut self, classes: Vec<(ClassId, String)>) {
+        let reasons: FxHashMap<_, _> =
+            classes.into_iter().map(|(class, why)| ((class.name, Some(class.loader)), why)).collect();
+        for entry in self.entries.iter_mut().filter(|_| !reasons.is_empty()) {
+            if let Some(why) = reasons.get(&(entry.method.class.clone(), entry.method.loader.clone())) {
+                entry.skipped = Some(format!("the JVM refused to retransform its class ({why})"));
+            }
+        }
+    }
+
+    pub fn keys(&self, name: &MethodName) -> Vec<Key> {
+        let keys = self.keys.get(name).into_iter().flatten();
+        keys.copied().filter(|&key| self.method(key).is_some()).collect()
+    }
+
+    /// `None` unless the method has probes.
+    pub fn method(&self, key: Key) -> Option<&Method> {
+        let entry = self.entries.get(usize::try_from(key).ok()?.checked_sub(1)?)?;
+        entry.skipped.is_none().then_some(&entry.method)
+    }
+
+    pub fn woven(&self) -> impl Iterator<Item = &Method> {
+        self.entries.iter().filter(|entry| entry.skipped.is_none()).map(|entry| &entry.method)
+    }
+
+    pub fn matched(&self) -> impl Iterator<Item = &Method> {
+        self.entries.iter().map(|entry| &entry.method)
+    }
+
+    pub fn skipped(&self) -> Vec<Skipped> {
+        let methods = self.entries.iter().filter_map(|Entry { method, skipped }| {
+            Some(Skipped { method: method.qualified_name() + &method.descriptor, reason: skipped.clone()? })
+        });
+        let mut skipped: Vec<_> = methods.collect();
+        skipped.sort();
+        skipped
+    }
+
+    /// Classes that were left alone without a look at their methods.
+    pub fn notes(&self) -> impl Iterator<Item = String> {
+        self.unreadable
+            .iter()
+            .map(|(reason, count)| format!("{count} classes were not searched for methods: {reason}."))
+    }
+}

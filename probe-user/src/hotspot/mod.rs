@@ -1,0 +1,147 @@
+//! What a HotSpot JVM says about itself. Every difference between JDK versions lives here.
+
+pub mod code;
+mod flags;
+pub mod intrinsics;
+mod library;
+mod names;
+mod structs;
+pub mod usdt;
+
+pub use flags::Flag;
+pub use library::Site;
+pub use names::{MethodName, decode};
+
+use crate::target::{Memory, Target};
+use anyhow::{Context, Result, bail};
+use library::Library;
+use std::time::Duration;
+use structs::Structs;
+
+/// A process younger than this may simply not have become a JVM yet.
+const START_UP: Duration = Duration::from_secs(5);
+
+pub struct Jvm {
+    pub library: Library,
+    pub memory: Memory,
+    structs: Structs,
+}
+
+impl Jvm {
+    pub fn inspect(target: &Target) -> Result<Self> {
+        let mappings = target.mappings()?;
+        let is_libjvm = |path: &str| path.ends_with("/libjvm.so");
+        let Some(mapping) =
+            mappings.iter().find(|mapping| is_libjvm(&mapping.path) && mapping.file_offset == 0)
+        else {
+            let name = target.status()?.name;
+            bail!("process {} ({name:?}) is not a HotSpot JVM; `pgrep -a java` lists the JVMs", target.pid);
+        };
+        let library = Library::new(target.open_mapped(mapping)?, mapping.addresses.start);
+        let memory = target.memory()?;
+        let structs = Structs::read(&library, &memory)
+            .with_context(|| format!("process {} is not a HotSpot JVM that jvmprobe can read", target.pid))?;
+        Ok(Self { library, memory, structs })
+    }
+
+    /// Like [`Self::inspect`], but gives a JVM that has only just been started the time to come up.
+    pub fn inspect_running(target: &Target) -> Result<Self> {
+        loop {
+            let jvm = Self::inspect(target);
+            let may_become_one = target.status()?.name == "java" || jvm.is_ok();
+            let is_ready = jvm.as_ref().is_ok_and(Self::is_started);
+            if is_ready || !may_become_one || target.age()? > START_UP {
+                return jvm;
+            }
+            if target.exits_within(Duration::from_millis(10)) {
+                bail!("process {} has exited", target.pid);
+            }
+        }
+    }
+
+    /// The main thread is followed by the reference handler, the finalizer and the signal dispatcher.
+    fn is_started(&self) -> bool {
+        let threads =
+            self.structs.address("Threads::_number_of_threads").and_then(|at| self.memory.read::<i32>(at));
+        threads.is_none_or(|threads| threads > 4)
+    }
+
+    pub fn version(&self) -> Option<String> {
+        // "OpenJDK 64-Bit Server VM (17.0.2+8) for linux-amd64 JRE (17.0.2+8), built on ..."
+        let about = self
+            .memory
+            .string_at(self.structs.address("Abstract_VM_Version::_s_internal_vm_info_string")?)?;
+        Some(about.split_once("JRE (")?.1.split_once(')')?.0.to_owned())
+    }
+
+    /// Why an agent cannot be loaded now, if the JVM's options say so.
+    pub fn agent_obstacle(&self) -> Option<&'static str> {
+        if self.is_on("DisableAttachMechanism") {
+            Some("it was started with -XX:+DisableAttachMechanism")
+        } else if self.flag("EnableDynamicAgentLoading").is_some_and(|flag| !flag.is_on) {
+            Some("it was started with -XX:-EnableDynamicAgentLoading")
+        } else {
+            None
+        }
+    }
+
+    pub fn has_method_probes_on(&self) -> bool {
+        self.is_on("DTraceMethodProbes") || self.is_on("ExtendedDTraceProbes")
+    }
+
+    /// The OS thread of a `JavaThread`, as the JVM's pid namespace numbers it.
+    pub fn tid_of(&self, java_thread: u64) -> Option<u32> {
+        let os_thread = self.pointer(java_thread, &["JavaThread::_osthread", "Thread::_osthread"])?;
+        self.field(os_thread, &["OSThread::_thread_id"])
+    }
+
+    /// A field of the structure at `base`, under whichever of its names this JVM uses.
+    fn field<T: zerocopy::FromBytes + zerocopy::IntoBytes>(&self, base: u64, names: &[&str]) -> Option<T> {
+        self.memory.read(base.wrapping_add(self.structs.offset(names)?))
+    }
+
+    fn pointer(&self, base: u64, names: &[&str]) -> Option<u64> {
+        self.field(base, names).filter(|&pointer| pointer != 0)
+    }
+
+    /// An integer field whose width varies between versions.
+    fn integer(&self, base: u64, name: &str) -> Option<i64> {
+        match self.structs.width(name)? {
+            1 => self.field::<u8>(base, &[name]).map(i64::from),
+            2 => self.field::<u16>(base, &[name]).map(i64::from),
+            4 => self.field::<i32>(base, &[name]).map(i64::from),
+            _ => self.field(base, &[name]),
+        }
+    }
+}
+
+/// The names of JDK internals that the generated probe class uses.
+pub struct Internals {
+    pub unsafe_class: &'static str,
+    pub force_inline: &'static str,
+    pub dont_inline: &'static str,
+    /// Keeps a method out of stack traces. The JVM ignores the name that it does not know.
+    pub hidden: [&'static str; 2],
+}
+
+impl Jvm {
+    pub fn internals(&self) -> Internals {
+        let hidden = ["Ljdk/internal/vm/annotation/Hidden;", "Ljava/lang/invoke/LambdaForm$Hidden;"];
+        let has_modules = self.library.exports("JVM_DefineModule").is_ok_and(|found| !found.is_empty());
+        if has_modules {
+            Internals {
+                unsafe_class: "jdk/internal/misc/Unsafe",
+                force_inline: "Ljdk/internal/vm/annotation/ForceInline;",
+                dont_inline: "Ljdk/internal/vm/annotation/DontInline;",
+                hidden,
+            }
+        } else {
+            Internals {
+                unsafe_class: "sun/misc/Unsafe",
+                force_inline: "Ljava/lang/invoke/ForceInline;",
+                dont_inline: "Ljava/lang/invoke/DontInline;",
+                hidden,
+            }
+        }
+    }
+}

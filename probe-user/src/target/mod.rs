@@ -1,0 +1,152 @@
+//! The traced process, as the operating system sees it.
+
+pub mod attach;
+pub mod launch;
+mod memory;
+
+pub use memory::Memory;
+
+use anyhow::{Context, Result, anyhow, bail};
+use procfs::process::{MMapPath, Process, Status};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    io::Errno,
+    process::{Pid, PidfdFlags, pidfd_open},
+    thread::{CapabilitySet, capabilities},
+};
+use std::{
+    fs::File,
+    ops::Range,
+    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    time::Duration,
+};
+
+/// The inode of the initial pid namespace, from `include/uapi/linux/nsfs.h`.
+const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
+
+pub struct Target {
+    pub pid: u32,
+    /// Signals go through this, so that they cannot reach a process that took over the pid.
+    pub pidfd: OwnedFd,
+    process: Process,
+}
+
+pub struct Mapping {
+    pub addresses: Range<u64>,
+    pub file_offset: u64,
+    /// Without the mark that the kernel adds to a deleted file.
+    pub path: String,
+}
+
+pub struct Namespace {
+    pub device: u64,
+    pub inode: u64,
+    /// The target's pid in its own namespace.
+    pub inner_pid: u32,
+    /// Whether that is also our namespace.
+    pub is_ours: bool,
+    /// Whether we number processes as the kernel does.
+    pub we_see_all: bool,
+}
+
+pub struct Task {
+    pub tid: u32,
+    pub inner_tid: u32,
+    pub name: String,
+}
+
+pub fn require_privileges() -> Result<()> {
+    if !capabilities(None)?.effective.contains(CapabilitySet::SYS_ADMIN) {
+        bail!("loading eBPF programs needs root; run the same command with sudo");
+    }
+    Ok(())
+}
+
+fn innermost(status: &Status) -> u32 {
+    status.nspid.as_ref().and_then(|pids| pids.last()).copied().unwrap_or(status.pid) as u32
+}
+
+impl Target {
+    pub fn open(pid: u32) -> Result<Self> {
+        let missing = || anyhow!("there is no process {pid}; `pgrep -a java` lists the JVMs");
+        let number = i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or_else(missing)?;
+        let process = Process::new(number.as_raw_pid()).map_err(|_| missing())?;
+        let owner = process.status().map_err(|_| missing())?.tgid;
+        if owner != number.as_raw_pid() {
+            bail!("{pid} is a thread of process {owner}; use --pid {owner}");
+        }
+        let pidfd = pidfd_open(number, PidfdFlags::empty()).map_err(|error| match error {
+            Errno::SRCH => missing(),
+            other => anyhow!("cannot open process {pid} ({other}); jvmprobe needs Linux 5.15 or later"),
+        })?;
+        let target = Self { pid, pidfd, process };
+        if target.exits_within(Duration::ZERO) {
+            bail!("process {pid} has exited; `pgrep -a java` lists the JVMs");
+        }
+        Ok(target)
+    }
+
+    pub fn exits_within(&self, time: Duration) -> bool {
+        let timeout = Timespec::try_from(time).unwrap_or_default();
+        rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&timeout)))
+            == Ok(1)
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        self.process.status().with_context(|| format!("process {} has exited", self.pid))
+    }
+
+    pub fn age(&self) -> Result<Duration> {
+        let started = self.process.stat()?.starttime as f64 / procfs::ticks_per_second() as f64;
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+        Ok(Duration::try_from(now)?.saturating_sub(Duration::from_secs_f64(started)))
+    }
+
+    pub fn command_line(&self) -> Vec<String> {
+        self.process.cmdline().unwrap_or_default()
+    }
+
+    /// The files that are mapped, in order of address.
+    pub fn mappings(&self) -> Result<Vec<Mapping>> {
+        let maps =
+            self.process.maps().with_context(|| format!("cannot read the memory map of {}", self.pid))?;
+        let file = |map: procfs::process::MemoryMap| {
+            let MMapPath::Path(path) = map.pathname else { return None };
+            let path = path.to_string_lossy().trim_end_matches(" (deleted)").to_owned();
+            Some(Mapping { addresses: map.address.0..map.address.1, file_offset: map.offset, path })
+        };
+        Ok(maps.into_iter().filter_map(file).collect())
+    }
+
+    /// The very file that is mapped, even if it was replaced since, or lies in a container.
+    pub fn open_mapped(&self, mapping: &Mapping) -> Result<File> {
+        let name = format!("map_files/{:x}-{:x}", mapping.addresses.start, mapping.addresses.end);
+        self.process.open_relative(name).with_context(|| format!("cannot open {:?}", mapping.path))
+    }
+
+    pub fn memory(&self) -> Result<Memory> {
+        Ok(Memory::new(
+            self.process.mem().with_context(|| format!("cannot read the memory of {}", self.pid))?,
+        ))
+    }
+
+    pub fn namespace(&self) -> Result<Namespace> {
+        let theirs = self.process.open_relative("ns/pid")?.metadata()?;
+        let ours = std::fs::metadata("/proc/self/ns/pid")?.ino();
+        Ok(Namespace {
+            device: theirs.dev(),
+            inode: theirs.ino(),
+            inner_pid: innermost(&self.status()?),
+            is_ours: ours == theirs.ino(),
+            we_see_all: ours == INITIAL_PID_NAMESPACE,
+        })
+    }
+
+    /// Empty once the process has exited.
+    pub fn tasks(&self) -> Vec<Task> {
+        let statuses = self.process.tasks().into_iter().flatten().flatten().flat_map(|task| task.status());
+        statuses
+            .map(|status| Task { tid: status.pid as u32, inner_tid: innermost(&status), name: status.name })
+            .collect()
+    }
+}
