@@ -108,27 +108,37 @@ pub fn describe(env: &mut Env<'_>, names: Vec<String>) -> Result<Vec<Class>> {
 
 /// Returns the classes that the JVM refused, with its reasons.
 pub fn retransform(env: &mut Env<'_>, names: &BTreeSet<String>) -> Result<Vec<(ClassId, String)>> {
-    let classes = named(env, names)?;
-    let mut refused = Vec::new();
-    // One bad class fails its whole batch, so a failed batch is halved.
-    let mut batches = vec![classes.as_slice()];
-    while let Some(batch) = batches.pop().filter(|batch| !batch.is_empty()) {
-        match (jvmti()?.retransform(batch), batch) {
-            (Ok(()), _) => {}
-            (Err(error), [class]) => refused.push((identify(env, class)?, error.to_string())),
-            (Err(_), _) => batches.extend(<[_; 2]>::from(batch.split_at(batch.len() / 2))),
+    let refused = retransform_all(env, names)?;
+    refused.into_iter().map(|(class, error)| Ok((identify(env, &class)?, error.to_string()))).collect()
+}
+
+fn retransform_all<'a>(env: &Env<'a>, names: &BTreeSet<String>) -> Result<Vec<(JClass<'a>, anyhow::Error)>> {
+    let jvmti = jvmti()?;
+    // One bad class fails its whole batch, which is then halved. Those that cannot be linked are the usual
+    // cause, so unlinked ones go apart and first: all that is running then changes at one safepoint.
+    let (linked, unlinked) = named(env, names)?.into_iter().partition(|class| jvmti.is_linked(class));
+    let (mut batches, mut refused): (Vec<Vec<_>>, _) = (vec![linked, unlinked], Vec::new());
+    while let Some(mut batch) = batches.pop() {
+        match if batch.is_empty() { Ok(()) } else { jvmti.retransform(&batch) } {
+            Ok(()) => {}
+            Err(error) if batch.len() == 1 => refused.push((batch.remove(0), error)),
+            Err(_) => {
+                let half = batch.split_off(batch.len() / 2);
+                batches.extend([batch, half]);
+            }
         }
     }
     Ok(refused)
 }
 
-/// Returns the number of classes that the JVM refused to restore.
+/// Returns the number of classes that the JVM refused to restore. One that cannot be linked cannot run.
 pub fn restore(env: &mut Env<'_>) -> Result<u32> {
     let Some(Interception { woven, .. }) = lock(&INTERCEPTION).take() else { return Ok(0) };
+    let jvmti = jvmti()?;
     constructors::forget();
-    jvmti()?.notify(jvmti::Event::ClassBytes, false)?;
+    jvmti.notify(jvmti::Event::ClassBytes, false)?;
     if named(env, &woven)?.len() < woven.len() {
         std::thread::sleep(LOADING_TIME);
     }
-    Ok(retransform(env, &woven)?.len() as u32)
+    Ok(retransform_all(env, &woven)?.iter().filter(|(class, _)| jvmti.is_linked(class)).count() as u32)
 }

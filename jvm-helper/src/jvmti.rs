@@ -84,7 +84,6 @@ impl Jvmti {
             wanted.set_can_get_source_file_name(true);
             wanted.set_can_get_line_numbers(true);
             wanted.set_can_tag_objects(true);
-            // HotSpot refuses to add this once an environment has had the class hook on, which only weaving does.
             wanted.set_can_retransform_classes(weaving);
             wanted.set_can_support_virtual_threads(weaving && has_virtual_threads);
         }))?;
@@ -164,6 +163,12 @@ impl Jvmti {
     pub fn source_file(&self, class: &JClass<'_>) -> Option<String> {
         // SAFETY: see above.
         unsafe { self.0.get_source_file_name(raw(class)) }.ok()
+    }
+
+    pub fn is_linked(&self, class: &JClass<'_>) -> bool {
+        const PREPARED: jint = 2;
+        // SAFETY: see above.
+        unsafe { self.0.get_class_status(raw(class)) }.is_ok_and(|status| status & PREPARED != 0)
     }
 
     /// `None` until the class is linked.

@@ -90,6 +90,7 @@ fn spawn(mut session: Session) -> Result<()> {
                 Ok(())
             });
             let unrestored = env.with_local_frame(LOCAL_REFERENCES, |env| session.close(env));
+            session.restore_flags();
             session.reply(unrestored)
         })
     };
@@ -204,13 +205,17 @@ impl Session {
         let quiet = threads::forget().and(jvmti()?.notify(JvmEvent::VmDeath, false));
         frozen.and(quiet).and(unrestored)
     }
+
+    fn restore_flags(&mut self) {
+        for (flag, old) in self.flags.drain(..).rev() {
+            flag.store(old, SeqCst);
+        }
+    }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
-        for (flag, old) in self.flags.drain(..).rev() {
-            flag.store(old, SeqCst);
-        }
+        self.restore_flags();
         *lock(&EVENTS) = None;
         BUSY.store(false, SeqCst);
     }

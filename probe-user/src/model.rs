@@ -73,6 +73,8 @@ pub struct Context {
     pub calls: u64,
     pub throws: u64,
     pub cpu: Cpu,
+    /// The part of `cpu` that went to probes.
+    pub probes_ns: f64,
     pub off_cpu_ns: u64,
 }
 

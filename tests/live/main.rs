@@ -1,1 +1,62 @@
-fn main() {}
+//! Live tests: the release binary, as root, on real JVMs. A JDK that is missing fails its tests.
+
+mod command_line;
+mod counts;
+mod safety;
+mod times;
+
+use anyhow::Result;
+use jvmprobe_tests::{Jdk, Report};
+use libtest_mimic::{Arguments, Trial};
+use std::collections::BTreeMap;
+
+const METHOD_PROBES: &str = "-XX:+DTraceMethodProbes";
+
+/// A test's name, and the JDKs that it runs on.
+type Case = (&'static str, &'static [u32], fn(&Jdk) -> Result<()>);
+
+const ALL: &[u32] = &Jdk::VERSIONS;
+const ONE: &[u32] = &[17];
+const OLD_AND_NEW: &[u32] = &[8, 25];
+/// These are certain to have USDT probes.
+const WITH_PROBES: &[u32] = &[8, 17];
+const WITH_VIRTUAL_THREADS: &[u32] = &[21, 25];
+
+macro_rules! cases {
+    ($($test:ident on $jdks:ident,)*) => {
+        pub const CASES: &[crate::Case] = &[$((concat!(module_path!(), "::", stringify!($test)), crate::$jdks, $test)),*];
+    };
+}
+use cases;
+
+fn main() {
+    let cases = [counts::CASES, times::CASES, safety::CASES, command_line::CASES].concat();
+    let trials = cases.into_iter().flat_map(|(name, versions, test)| {
+        versions.iter().map(move |&version| {
+            let run = move || {
+                Jdk::find(version).and_then(|jdk| test(&jdk)).map_err(|error| format!("{error:#}").into())
+            };
+            Trial::test(format!("{}::jdk{version}", name.trim_start_matches("live::")), run)
+        })
+    });
+    libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit();
+}
+
+#[track_caller]
+fn assert_callers(report: &Report, callee: &str, expected: &[(&str, u64)]) {
+    let expected: BTreeMap<_, _> =
+        expected.iter().map(|&(caller, calls)| (caller.to_owned(), calls)).collect();
+    assert_eq!(report.callers(callee), expected, "callers of {callee}");
+    assert_eq!(report.number(callee, "calls"), expected.values().sum::<u64>(), "calls of {callee}");
+}
+
+#[track_caller]
+fn assert_near(what: &str, actual: f64, expected: f64, tolerance: f64) {
+    assert!((actual - expected).abs() <= tolerance, "{what} is {actual}, not {expected} ± {tolerance}");
+}
+
+#[track_caller]
+fn assert_contains(text: &str, part: &str) {
+    let unwrapped = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(unwrapped.contains(part), "no {part:?} in:\n{text}");
+}

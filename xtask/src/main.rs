@@ -1,1 +1,97 @@
-fn main() {}
+//! The project's commands: `cargo xtask demo`, `test` and `bench`. Each installs what it lacks.
+
+mod bench;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use jvmprobe_tests::{
+    H2_JAR, Jdk, Running, jvmprobe,
+    setup::{self, run},
+    workspace,
+};
+use serde_json::Value;
+use std::{
+    env,
+    process::{Command, Stdio},
+};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Start a sample JVM, attach to it, and print the report
+    Demo,
+    /// Run the unit tests, and the live tests on five JDKs
+    Test {
+        /// Run only the live tests that have this in their name
+        filter: Option<String>,
+    },
+    /// Measure jvmprobe beside JFR, bpftrace and async-profiler
+    Bench(bench::Options),
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Demo => demo(),
+        Task::Test { filter } => test(filter),
+        Task::Bench(options) => bench::run(&options),
+    }
+}
+
+fn cargo() -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.current_dir(workspace());
+    cargo
+}
+
+/// Builds jvmprobe and the Java programs. Returns the JDK that compiled them.
+fn build() -> Result<Jdk> {
+    run(cargo().args(["build", "--release", "--locked"]))?;
+    setup::package("libh2-java", H2_JAR)?;
+    let jdk = setup::jdk(17)?;
+    jdk.compile(8)?;
+    Ok(jdk)
+}
+
+fn demo() -> Result<()> {
+    let jdk = build()?;
+    eprintln!("Starting the H2 database on a stock JVM, and letting it warm up.");
+    let mut jvm = Running::spawn(jdk.java().args(["Sql", "600"]))?;
+    for _ in 0..3 {
+        jvm.next_line()?.with_context(|| format!("the JVM ended:\n{}", jvm.text()))?;
+    }
+    eprintln!("$ sudo jvmprobe --pid {} --trace 'org.h2.*' -d 10s", jvm.pid());
+    run(setup::as_root(jvmprobe()).args([
+        "--pid",
+        &jvm.pid().to_string(),
+        "--trace",
+        "org.h2.*",
+        "-d",
+        "10s",
+    ]))
+}
+
+fn test(filter: Option<String>) -> Result<()> {
+    build()?;
+    for version in Jdk::VERSIONS {
+        setup::jdk(version)?;
+    }
+    setup::jdk(21)?.compile(21)?;
+    if filter.is_none() {
+        run(cargo().args(["test", "--locked", "--package", "probe-common", "--package", "jvmprobe"]))?;
+    }
+
+    // Only the test binary runs as root, so that the build's files stay the user's.
+    let build = [
+        "test",
+        "--release",
+        "--locked",
+        "--package",
+        "jvmprobe-tests",
+        "--no-run",
+        "--message-format=json-render-diagnostics",
+    ];
+    let messages = cargo().args(build).stderr(Stdio::inherit()).output()?.stdout;
+    let messages = serde_json::Deserializer::from_slice(&messages).into_iter::<Value>();
+    let binary = messages.flatten().find_map(|message| Some(message["executable"].as_str()?.to_owned()));
+    run(setup::as_root(binary.context("the live tests did not compile")?).args(filter))
+}

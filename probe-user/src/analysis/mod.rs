@@ -32,6 +32,7 @@ pub struct MethodFigures {
     pub calls: u64,
     pub throws: u64,
     pub self_cpu: Cpu,
+    pub probes_ns: f64,
     pub total: Total,
 }
 
@@ -94,6 +95,7 @@ impl<'a> Analysis<'a> {
             method.calls = method.calls.saturating_add(context.calls);
             method.throws = method.throws.saturating_add(context.throws);
             method.self_cpu += context.cpu;
+            method.probes_ns += context.probes_ns;
             if open(&mut open_methods[context.method as usize]) {
                 method.total += totals[index];
             }

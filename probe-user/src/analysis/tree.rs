@@ -15,7 +15,7 @@ pub struct Branch {
     pub self_cpu_ns: f64,
     /// Costliest first.
     pub children: Vec<usize>,
-    parent: usize,
+    pub parent: usize,
 }
 
 pub struct CallTree {

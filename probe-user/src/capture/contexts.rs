@@ -1,6 +1,6 @@
 //! Turns the nodes in the kernel's maps into the model's contexts. The JVM may have written anything there.
 
-use super::samples::Samples;
+use super::samples::Spot;
 use crate::model::{Context, ContextId, Cpu, Lost, Method, Profile, ThreadId};
 use probe_common::{
     mapped::Trees,
@@ -175,11 +175,12 @@ impl<'a> Contexts<'a> {
     }
 
     /// Replaces all CPU times with what the samples say.
-    pub fn use_samples(&mut self, samples: &Samples) {
+    pub fn use_samples(&mut self, samples: impl Iterator<Item = (Spot, Cpu)>) {
         self.contexts.iter_mut().for_each(|context| context.cpu = Cpu::default());
-        for (place, cpu) in samples.in_methods() {
-            if let Some(context) = self.at(place) {
+        for (spot, cpu) in samples {
+            if let Some(context) = self.at(spot.place) {
                 context.cpu += cpu;
+                context.probes_ns += if spot.in_probe { cpu.ns } else { 0.0 };
             }
         }
     }

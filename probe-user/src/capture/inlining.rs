@@ -3,7 +3,7 @@
 //! C2 moves an inlined method's work outside the stores that enter and leave its node. So within one
 //! compiled frame the thread's position says little, and the JIT's own record decides.
 
-use super::contexts::Place;
+use super::{contexts::Place, samples::Spot};
 use crate::{
     hotspot::{
         Jvm, MethodName,
@@ -21,13 +21,6 @@ use std::rc::Rc;
 
 /// When this many scopes are cached, the cache starts again.
 const MAX_SCOPES: usize = 300_000;
-
-pub enum Placed {
-    At(Place),
-    InProbe,
-    /// The code could not be read.
-    Unknown,
-}
 
 /// A woven method, as the keys that have its name: one for each loader that defines its class.
 type Woven = Rc<[Key]>;
@@ -55,19 +48,20 @@ pub struct Inlining {
 }
 
 impl Inlining {
-    pub fn place(
+    /// `None` if the code could not be read.
+    pub fn locate(
         &mut self,
         jvm: &Jvm,
         trees: &Trees<'_>,
         keys_of: impl Fn(&MethodName) -> Vec<Key>,
         sample: &Sample,
-    ) -> Placed {
+    ) -> Option<Spot> {
         if self.heaps.is_empty() {
             self.heaps = jvm.code_heaps().unwrap_or_default();
         }
         let place = Place::of(trees, sample.position);
         let Some(nmethod) = jvm.nmethod_at(&self.heaps, sample.pc) else {
-            return if self.heaps.is_empty() { Placed::Unknown } else { Placed::At(place) };
+            return (!self.heaps.is_empty()).then_some(Spot { place, in_probe: false });
         };
         if self.scopes > MAX_SCOPES {
             (self.methods, self.scopes) = Default::default();
@@ -77,15 +71,15 @@ impl Inlining {
             self.scopes += method.as_ref().map_or(0, |method| method.scopes.len()) + 1;
             method
         });
-        let Some(method) = method else { return Placed::Unknown };
-        match method.code.scope_at(sample.pc).and_then(|scope| method.scopes.get(&scope)) {
-            Some(Scope { is_probe: true, .. }) => Placed::InProbe,
-            Some(Scope { path, .. }) if place.beyond.is_some() => {
-                Placed::At(place.ending_in(&last_keys(path)))
-            }
-            Some(Scope { path, .. }) => Placed::At(descend(trees, method.caller(trees, place.node), path)),
-            None => Placed::At(place),
-        }
+        let method = method.as_ref()?;
+        let Some(scope) = method.code.scope_at(sample.pc).and_then(|scope| method.scopes.get(&scope)) else {
+            return Some(Spot { place, in_probe: false });
+        };
+        let place = match place.beyond {
+            Some(_) => place.ending_in(&last_keys(&scope.path)),
+            None => descend(trees, method.caller(trees, place.node), &scope.path),
+        };
+        Some(Spot { place, in_probe: scope.is_probe })
     }
 }
 

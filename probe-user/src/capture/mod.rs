@@ -133,7 +133,7 @@ impl<'a> Capture<'a> {
         if let Some(obstacle) = self.jvm.agent_obstacle() {
             bail!("the helper cannot be loaded, since {obstacle}");
         }
-        Helper::greet(attach::load_helper(self.target, HELPER_LIBRARY)?)
+        Helper::greet(attach::load_helper(self.target, HELPER_LIBRARY, || self.jvm.reopens_attach_socket())?)
     }
 
     fn open(&self, mut helper: Helper, plan: &Plan) -> Result<Helper> {
@@ -207,11 +207,11 @@ impl<'a> Capture<'a> {
         match u32::read_from_prefix(record).ok()?.0 {
             tag::SAMPLE => {
                 let sample = Sample::read_from_prefix(record).ok()?.0;
-                let place = match &mut self.source {
-                    Source::Usdt(usdt) => usdt.place(&self.kernel, &sample),
-                    Source::Weave(weave) => weave.place(&self.jvm, &self.kernel, &sample),
+                let spot = match &mut self.source {
+                    Source::Usdt(usdt) => usdt.locate(&self.kernel, &sample),
+                    Source::Weave(weave) => weave.locate(&self.jvm, &self.kernel, &sample),
                 };
-                self.samples.add(sample.thread, place);
+                self.samples.add(sample.thread, spot);
             }
             tag::THREAD_ENDED => self.ended.push(ThreadEnded::read_from_prefix(record).ok()?.0.thread),
             tag => {

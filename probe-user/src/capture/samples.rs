@@ -10,20 +10,27 @@ const ENOUGH_SAMPLES: u64 = 20;
 const MAX_ENTRIES: usize = 1 << 20;
 const POOLED: u32 = u32::MAX;
 
+/// Where a sample fell.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Spot {
+    pub place: Place,
+    pub in_probe: bool,
+}
+
 #[derive(Default)]
 pub struct Samples {
-    /// By a thread's serial and the place, which is `None` in a probe.
-    counts: FxHashMap<(u32, Option<Place>), u64>,
+    /// By a thread's serial.
+    counts: FxHashMap<(u32, Spot), u64>,
     weights: FxHashMap<u32, f64>,
 }
 
 impl Samples {
-    pub fn add(&mut self, thread: u32, place: Option<Place>) {
-        let thread = match self.counts.len() < MAX_ENTRIES || self.counts.contains_key(&(thread, place)) {
+    pub fn add(&mut self, thread: u32, spot: Spot) {
+        let thread = match self.counts.len() < MAX_ENTRIES || self.counts.contains_key(&(thread, spot)) {
             true => thread,
             false => POOLED,
         };
-        *self.counts.entry((thread, place)).or_default() += 1;
+        *self.counts.entry((thread, spot)).or_default() += 1;
     }
 
     /// `threads` gives each serial with its CPU time.
@@ -46,19 +53,15 @@ impl Samples {
         self.weights.insert(POOLED, pooled_ns as f64 / pooled_samples.max(1) as f64);
     }
 
-    fn weighted(&self) -> impl Iterator<Item = (Option<Place>, Cpu)> {
-        self.counts.iter().map(|(&(thread, place), &count)| {
+    pub fn weighted(&self) -> impl Iterator<Item = (Spot, Cpu)> {
+        self.counts.iter().map(|(&(thread, spot), &count)| {
             let weight = self.weights.get(&thread).or(self.weights.get(&POOLED));
-            (place, Cpu::sampled(count, weight.copied().unwrap_or(0.0)))
+            (spot, Cpu::sampled(count, weight.copied().unwrap_or(0.0)))
         })
     }
 
-    pub fn in_methods(&self) -> impl Iterator<Item = (Place, Cpu)> {
-        self.weighted().filter_map(|(place, cpu)| Some((place?, cpu)))
-    }
-
     pub fn in_probes_ns(&self) -> u64 {
-        self.weighted().filter(|(place, _)| place.is_none()).map(|(_, cpu)| cpu.ns).sum::<f64>() as u64
+        self.weighted().filter(|(spot, _)| spot.in_probe).map(|(_, cpu)| cpu.ns).sum::<f64>() as u64
     }
 }
 
@@ -70,18 +73,15 @@ mod tests {
     #[test]
     fn short_threads_keep_the_time_of_those_never_sampled() {
         let mut samples = Samples::default();
-        let place = |index| Some(Place { node: NodeId::at(index), beyond: None });
-        (0..75).for_each(|_| samples.add(0, place(2)));
-        (0..25).for_each(|_| samples.add(0, None));
-        (1..=10).for_each(|thread| samples.add(thread, place(3)));
+        let spot =
+            |index, in_probe| Spot { place: Place { node: NodeId::at(index), beyond: None }, in_probe };
+        (0..75).for_each(|_| samples.add(0, spot(2, false)));
+        (0..25).for_each(|_| samples.add(0, spot(2, true)));
+        (1..=10).for_each(|thread| samples.add(thread, spot(3, false)));
         samples.weigh([(0, 200_000)].into_iter().chain((1..=100).map(|thread| (thread, 100))));
 
         let time = |index| {
-            samples
-                .in_methods()
-                .filter(|(at, _)| Some(*at) == place(index))
-                .map(|(_, cpu)| cpu.ns)
-                .sum::<f64>()
+            samples.weighted().filter(|(at, _)| *at == spot(index, false)).map(|(_, cpu)| cpu.ns).sum::<f64>()
         };
         assert_eq!((time(2), time(3), samples.in_probes_ns()), (150_000.0, 10_000.0, 50_000));
     }

@@ -4,7 +4,7 @@ use super::{
     contexts::{Contexts, Place},
     helper::Helper,
     kernel::Kernel,
-    samples::Samples,
+    samples::{Samples, Spot},
 };
 use crate::{
     hotspot::{Jvm, MethodName, Site},
@@ -84,16 +84,15 @@ impl Usdt {
         }
     }
 
-    /// `None` for a sample that fell in a probe.
-    pub fn place(&mut self, kernel: &Kernel, sample: &Sample) -> Option<Place> {
+    pub fn locate(&mut self, kernel: &Kernel, sample: &Sample) -> Spot {
         let trees = kernel.trees();
-        let is_in_probe = self.sites.iter().any(|site| site.abs_diff(sample.pc) < PROBE_FUNCTION_BYTES);
+        let in_probe = self.sites.iter().any(|site| site.abs_diff(sample.pc) < PROBE_FUNCTION_BYTES);
         let node = sample.position.node;
         if node != NodeId::NONE && trees.node(node).is_some_and(|node| node.key.get() != 0) {
             self.samples_in_calls += 1;
-            self.samples_in_probes[usize::from(sample.after_return != 0)] += u64::from(is_in_probe);
+            self.samples_in_probes[usize::from(sample.after_return != 0)] += u64::from(in_probe);
         }
-        (!is_in_probe).then(|| Place::of(&trees, sample.position))
+        Spot { place: Place::of(&trees, sample.position), in_probe }
     }
 
     pub fn finish(
@@ -108,7 +107,7 @@ impl Usdt {
             true => Vec::new(),
             false => self.without_probes(contexts.all()),
         };
-        contexts.use_samples(samples);
+        contexts.use_samples(samples.weighted().filter(|(spot, _)| !spot.in_probe));
         for (context, measured) in contexts.all().iter_mut().zip(measured) {
             if let Some(cpu) = measured {
                 context.cpu = Cpu { ns: cpu.ns * unstolen_share, ..cpu };

@@ -3,9 +3,9 @@
 use super::{
     contexts::{Contexts, Place},
     helper::Helper,
-    inlining::{Inlining, Placed},
+    inlining::Inlining,
     kernel::Kernel,
-    samples::Samples,
+    samples::{Samples, Spot},
     weaver::{Weaver, is_off_limits},
 };
 use crate::{
@@ -134,17 +134,12 @@ impl Weave {
         (woven, classes.len(), weaver.matched().count() - woven)
     }
 
-    /// `None` for a sample that fell in a probe.
-    pub fn place(&mut self, jvm: &Jvm, kernel: &Kernel, sample: &Sample) -> Option<Place> {
+    pub fn locate(&mut self, jvm: &Jvm, kernel: &Kernel, sample: &Sample) -> Spot {
         let trees = kernel.trees();
-        match self.inlining.place(jvm, &trees, |name| lock(&self.weaver).keys(name), sample) {
-            Placed::At(place) => Some(place),
-            Placed::InProbe => None,
-            Placed::Unknown => {
-                self.unplaced_samples += 1;
-                Some(Place::of(&trees, sample.position))
-            }
-        }
+        self.inlining.locate(jvm, &trees, |name| lock(&self.weaver).keys(name), sample).unwrap_or_else(|| {
+            self.unplaced_samples += 1;
+            Spot { place: Place::of(&trees, sample.position), in_probe: false }
+        })
     }
 
     /// The last look at the JVM: which patterns never matched.
@@ -162,7 +157,7 @@ impl Weave {
     }
 
     pub fn finish(&self, mut contexts: Contexts<'_>, samples: &Samples, profile: &mut Profile) {
-        contexts.use_samples(samples);
+        contexts.use_samples(samples.weighted());
         let weaver = lock(&self.weaver);
         contexts.finish(profile, |key| weaver.method(key).cloned());
         profile.woven = Some(weaver.woven().count() as u32);

@@ -109,9 +109,9 @@ impl Jvm {
             })
             .collect();
         let scopes = read(scopes)?;
-        // An outermost scope starts with the integer 0, so the old encoding has a zero byte by the last scope.
-        let last = runs.iter().map(|&(_, scope)| scope as usize).max().unwrap_or(0);
-        let excluded_bytes = u8::from(!scopes.get(..=last)?.contains(&0));
+        // The first scope is an outermost one, so it starts with the integer 0, whose byte tells the encoding.
+        let first = runs.iter().map(|&(_, scope)| scope as usize).min();
+        let excluded_bytes = first.map_or(Some(0), |first| scopes.get(first).copied())?;
         Some(Compiled { code, runs, scopes, excluded_bytes, metadata })
     }
 

@@ -55,6 +55,11 @@ impl Library {
         })
     }
 
+    /// `None` if the library is stripped.
+    pub fn defines(&self, symbol: &str) -> Option<bool> {
+        self.with_elf(|elf, _| Ok(elf.symbol_table().map(|_| elf.symbol_by_name(symbol).is_some()))).ok()?
+    }
+
     /// Every site of these probes. Empty for a JDK that was built without them.
     pub fn sites(&self, probes: &[&'static str]) -> Result<Vec<Site>> {
         self.with_elf(|elf, bias| {

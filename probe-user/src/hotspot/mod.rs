@@ -85,6 +85,15 @@ impl Jvm {
         }
     }
 
+    /// JDK-8225690 added this to 14, and to updates of 8 and 11. For a stripped JVM, modules stand in.
+    pub fn reopens_attach_socket(&self) -> bool {
+        self.library.defines("_ZN14AttachListener17check_socket_fileEv").unwrap_or_else(|| self.has_modules())
+    }
+
+    fn has_modules(&self) -> bool {
+        self.library.exports("JVM_DefineModule").is_ok_and(|found| !found.is_empty())
+    }
+
     pub fn has_method_probes_on(&self) -> bool {
         self.is_on("DTraceMethodProbes") || self.is_on("ExtendedDTraceProbes")
     }
@@ -127,8 +136,7 @@ pub struct Internals {
 impl Jvm {
     pub fn internals(&self) -> Internals {
         let hidden = ["Ljdk/internal/vm/annotation/Hidden;", "Ljava/lang/invoke/LambdaForm$Hidden;"];
-        let has_modules = self.library.exports("JVM_DefineModule").is_ok_and(|found| !found.is_empty());
-        if has_modules {
+        if self.has_modules() {
             Internals {
                 unsafe_class: "jdk/internal/misc/Unsafe",
                 force_inline: "Ljdk/internal/vm/annotation/ForceInline;",

@@ -56,6 +56,7 @@ struct Method<'a> {
     total_cpu_ns: u64,
     total_cpu_margin_ns: u64,
     wall_ns: u64,
+    probe_cpu_ns: u64,
 }
 
 #[derive(Serialize)]
@@ -108,6 +109,7 @@ pub fn render(analysis: &Analysis<'_>, out: &mut dyn io::Write) -> io::Result<()
         self_cpu_margin_ns: figures.self_cpu.margin_ns() as u64,
         total_cpu_ns: figures.total.cpu.ns.round() as u64,
         total_cpu_margin_ns: figures.total.cpu.margin_ns() as u64,
+        probe_cpu_ns: figures.probes_ns as u64,
         wall_ns: figures.total.wall_ns().round() as u64,
     });
     let edges = analysis.edges.iter().map(|edge| Edge {

@@ -18,6 +18,8 @@ use std::{
 
 const METHOD_ROWS: usize = 20;
 const TREE_ROWS: usize = 60;
+/// A deeper tree indents only where it forks.
+const INDENTED_LEVELS: usize = 9;
 const THREAD_ROWS: usize = 10;
 const FOCUSED_METHODS: usize = 20;
 const SKIPPED_NAMES: usize = 5;
@@ -129,16 +131,25 @@ impl Report<'_> {
         let called = format!("{}{of} methods", count(profile.methods.len() as u64));
         let calls = plural(self.analysis.calls(), "call", "calls");
         writeln!(out, "  Traced  {}: {calls} to {called}", time(profile.duration_ns as f64))?;
-        let (all, probes) = (profile.cpu_ns() as f64, profile.overhead.probes_ns as f64);
-        let [all, traced, probes, rest] =
-            [all, self.traced_cpu_ns, probes, (all - self.traced_cpu_ns - probes).max(0.0)].map(time);
-        writeln!(out, "  CPU     {all}: {traced} in traced methods, {probes} in probes, {rest} elsewhere")
+        let [all, traced, probes] =
+            [profile.cpu_ns() as f64, self.traced_cpu_ns, profile.overhead.probes_ns as f64].map(time);
+        let relation = if profile.source == Source::Usdt { "and, apart from that," } else { "of which" };
+        writeln!(out, "  CPU     {all}: {traced} in traced methods, {relation} {probes} in probes")
     }
 
     fn methods(&self, title: &str, by: fn(&MethodFigures) -> f64, out: &mut dyn Write) -> io::Result<()> {
         self.heading(out, title)?;
-        let mut table =
-            Table::new(&["Share", "Self CPU", "Total CPU", "Margin", "Calls", "Threw?", "Wall?", "Method"]);
+        let mut table = Table::new(&[
+            "Share",
+            "Self CPU",
+            "Total CPU",
+            "Margin",
+            "Calls",
+            "Threw?",
+            "Wall?",
+            "Probes?",
+            "Method",
+        ]);
         for id in self.ranked(by).into_iter().take(METHOD_ROWS) {
             let method = &self.analysis.methods[id as usize];
             let ranked_cpu =
@@ -155,6 +166,11 @@ impl Report<'_> {
                 self.calls(method.calls, !self.profile.methods[id as usize].partial),
                 if method.throws > 0 { count(method.throws) } else { String::new() },
                 time(method.total.wall_ns()),
+                if method.probes_ns > 0.0 {
+                    format!("{:.0}%", 100.0 * method.probes_ns / method.self_cpu.ns)
+                } else {
+                    String::new()
+                },
             ];
             table.row(cells, move |width| self.names.long(id, width));
         }
@@ -226,9 +242,24 @@ impl Report<'_> {
                 .filter(|child| shown.contains(child))
                 .collect::<Vec<_>>()
         };
-        // A branch, what goes before its name, and what goes before the lines below it.
-        let mut pending: Vec<_> =
-            children(0).into_iter().rev().map(|id| (id, String::new(), String::new())).collect();
+        let depth = |id: usize| {
+            std::iter::successors(Some(id), |&id| (id != 0).then(|| tree.branches[id].parent)).count()
+        };
+        let is_deep = shown.iter().any(|&id| depth(id) > INDENTED_LEVELS);
+        // Each child, what goes before its name, and what goes before the lines below it.
+        let lines = |parent: usize, trunk: &str| {
+            let children = children(parent);
+            let line = |(index, &child): (usize, &usize)| {
+                let (fork, below) = match children.len() - index {
+                    _ if (parent == 0 && !is_deep) || (children.len() == 1 && is_deep) => ("", ""),
+                    1 => ("└ ", "  "),
+                    _ => ("├ ", "│ "),
+                };
+                (child, format!("{trunk}{fork}"), format!("{trunk}{below}"))
+            };
+            children.iter().enumerate().rev().map(line).collect::<Vec<_>>()
+        };
+        let mut pending = lines(0, "");
         while let Some((id, lead, below)) = pending.pop() {
             let Branch { method, after_gap, is_recursive, calls, total, self_cpu_ns, .. } = tree.branches[id];
             let cells = [
@@ -244,17 +275,17 @@ impl Report<'_> {
             ];
             table.row(cells, move |width| {
                 let suffix = if is_recursive { " (recursive)" } else { "" };
-                let lead = indent(&lead, width / 3) + if after_gap { "… " } else { "" };
+                let lead = indent(&lead, width / 2) + if after_gap { "… " } else { "" };
                 let room = width.saturating_sub(lead.chars().count() + suffix.len());
                 format!("{lead}{}{suffix}", self.names.short(method, room))
             });
-            let children = children(id);
-            for (index, &child) in children.iter().enumerate().rev() {
-                let (fork, trunk) = if index + 1 == children.len() { ('└', ' ') } else { ('├', '│') };
-                pending.push((child, format!("{below}{fork}"), format!("{below}{trunk}")));
-            }
+            pending.extend(lines(id, &below));
         }
-        table.write(self.width, out)
+        table.write(self.width, out)?;
+        if is_deep {
+            writeln!(out, "  A name with no fork before it is called by the one above.")?;
+        }
+        Ok(())
     }
 
     fn threads(&self, out: &mut dyn Write) -> io::Result<()> {
@@ -307,7 +338,7 @@ impl Report<'_> {
         let method = match self.profile.source {
             Source::Weave => {
                 "CPU is sampled, and Margin is its 95% interval. A caller is the nearest traced method, and Self CPU \
-                 includes untraced callees."
+                 includes untraced callees. Probes is the part of Self CPU that tracing itself took."
             }
             Source::Usdt => {
                 "CPU is measured, less the cost of the probes; for methods far shorter than a probe it is sampled. \
@@ -321,13 +352,10 @@ impl Report<'_> {
     }
 }
 
-/// A tree's lines, with the outer levels replaced by their number if they are wider than `room`.
+/// A tree's lines, without the outer levels if they are wider than `room`.
 fn indent(lead: &str, room: usize) -> String {
-    let depth = lead.chars().count();
-    if depth <= room.max(4) {
-        return lead.into();
+    match lead.chars().count().saturating_sub(room) {
+        0 => lead.into(),
+        excess => std::iter::once('<').chain(lead.chars().skip(excess + 1)).collect(),
     }
-    let marker = format!("[{depth}]");
-    let kept = room.saturating_sub(marker.len()).max(1);
-    marker + &lead.chars().skip(depth - kept).collect::<String>()
 }

@@ -126,6 +126,7 @@ impl Pattern {
         let could_match = |text: &String| {
             text.parse::<Self>().is_ok_and(|other| {
                 methods.iter().any(|method| other.matches(method))
+                    || classes.iter().any(|class| other.matches(&format!("{class}.{ANY_METHOD}")))
                     || classes
                         .iter()
                         .any(|class| other.classes.is_match(class) && !self.classes.is_match(class))

@@ -5,6 +5,7 @@
 
 use super::Target;
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use procfs::process::{FDInfo, FDTarget};
 use rustix::{
     fs::{self, AtFlags, Mode, OFlags, ResolveFlags, StatVfsMountFlags},
     net::sockopt::socket_peercred,
@@ -28,8 +29,13 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(2);
 const MAX_REPLY: u64 = 4096;
 
-/// Returns the socket that the helper has connected.
-pub fn load_helper(target: &Target, library: &[u8]) -> Result<UnixStream> {
+/// Returns the socket that the helper has connected. `reopens_socket` is whether this JVM replaces an attach
+/// socket that was deleted.
+pub fn load_helper(
+    target: &Target,
+    library: &[u8],
+    reopens_socket: impl FnOnce() -> bool,
+) -> Result<UnixStream> {
     let mappings = target.mappings()?;
     ensure!(
         !mappings.iter().any(|mapping| mapping.path.contains("ld-musl")),
@@ -46,7 +52,9 @@ pub fn load_helper(target: &Target, library: &[u8]) -> Result<UnixStream> {
 
     let root = OwnedFd::from(target.process.open_relative("root")?);
     let status = target.status()?;
-    let attach = Attach { target, root, inner_pid: super::innermost(&status) };
+    let inner_pid = super::innermost(&status);
+    let can_be_asked = !lost_socket(target, &root, inner_pid) || reopens_socket();
+    let attach = Attach { target, root, inner_pid, can_be_asked };
     as_user(Uid::from_raw(status.euid), Gid::from_raw(status.egid), || {
         let unique = format!("{prefix}{:016x}", RandomState::new().hash_one(0));
         let tmp = attach.folder("/tmp").context("the JVM has no /tmp, which attaching needs")?;
@@ -75,6 +83,24 @@ pub fn load_helper(target: &Target, library: &[u8]) -> Result<UnixStream> {
     })
 }
 
+/// The kernel remembers the name that a socket was bound to, even after the file is gone.
+fn lost_socket(target: &Target, root: &OwnedFd, inner_pid: u32) -> bool {
+    let path = format!("/tmp/.java_pid{inner_pid}");
+    if fs::openat2(root, &path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::IN_ROOT).is_ok()
+    {
+        return false;
+    }
+    let name = path + ".tmp";
+    let sockets = target.process.unix().unwrap_or_default();
+    let inodes: Vec<_> = sockets
+        .iter()
+        .filter(|socket| socket.path == Some(name.clone().into()))
+        .map(|socket| socket.inode)
+        .collect();
+    let is_one = |file: FDInfo| matches!(file.target, FDTarget::Socket(inode) if inodes.contains(&inode));
+    !inodes.is_empty() && target.process.fd().into_iter().flatten().flatten().any(is_one)
+}
+
 /// JDK 8 refuses root, and root must not follow links that the JVM's user planted.
 fn as_user<T: Send>(user: Uid, group: Gid, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let work = || {
@@ -99,6 +125,8 @@ struct Attach<'a> {
     target: &'a Target,
     root: OwnedFd,
     inner_pid: u32,
+    /// False if a signal would only make the JVM print a thread dump.
+    can_be_asked: bool,
 }
 
 impl Attach<'_> {
@@ -152,11 +180,15 @@ impl Attach<'_> {
                 "the JVM has no attach socket and no SIGQUIT handler (-Xrs?), so asking for one would kill it"
             );
         }
+        ensure!(
+            self.can_be_asked,
+            "the JVM's attach socket was deleted from /tmp, and only a restart brings it back"
+        );
         // Without this file, the signal would make the JVM print a thread dump.
         let trigger = Temporary { folder: tmp, name: format!(".attach_pid{}", self.inner_pid) };
         let _ = fs::unlinkat(tmp, &trigger.name, AtFlags::empty());
         trigger.create().context("cannot write to the JVM's /tmp, which attaching needs")?;
-        self.interrupt()?;
+        pidfd_send_signal(&self.target.pidfd, Signal::QUIT).context("cannot signal the JVM")?;
 
         let deadline = Instant::now() + TIMEOUT;
         while Instant::now() < deadline && !self.target.exits_within(POLL) {
@@ -165,10 +197,6 @@ impl Attach<'_> {
             }
         }
         bail!("the JVM did not open its attach socket; is it hung?")
-    }
-
-    fn interrupt(&self) -> Result<()> {
-        pidfd_send_signal(&self.target.pidfd, Signal::QUIT).context("cannot signal the JVM")
     }
 }
 

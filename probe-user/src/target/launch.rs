@@ -63,9 +63,8 @@ fn become_user(command: &mut Command, user: u32, group: u32) {
     if let Some(account) = uzers::get_user_by_uid(user) {
         command.env("HOME", account.home_dir()).env("USER", account.name()).env("LOGNAME", account.name());
         let member_of = uzers::get_user_groups(account.name(), group).unwrap_or_default();
-        // The list is padded with zeros, which must not make the user a member of root's group.
         groups.extend(
-            member_of.iter().map(|group| Gid::from_raw(group.gid())).filter(|group| !group.is_root()),
+            member_of.iter().map(|other| other.gid()).filter(|&other| other != group).map(Gid::from_raw),
         );
     }
     let (user, group) = (Uid::from_raw(user), Gid::from_raw(group));

@@ -1,0 +1,71 @@
+//! Reads a report as a user's script would. Methods are named `Class.method`, or with their descriptor.
+
+use crate::Running;
+use anyhow::Result;
+use serde_json::Value;
+use std::{collections::BTreeMap, fs};
+
+pub struct Report {
+    pub json: Value,
+    pub text: String,
+    /// All that jvmprobe, and a JVM that it started, printed.
+    pub output: String,
+    pub facts: BTreeMap<String, String>,
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+impl Report {
+    pub fn read(tracer: &Running) -> Result<Self> {
+        let read = |name| fs::read_to_string(tracer.folder.path().join(name));
+        let json = serde_json::from_str(&read("report.json")?)?;
+        Ok(Self { json, text: read("report.txt")?, output: tracer.text(), facts: tracer.facts() })
+    }
+
+    pub fn list(&self, key: &str) -> &[Value] {
+        self.json[key].as_array().map_or(&[], Vec::as_slice)
+    }
+
+    pub fn methods(&self, name: &str) -> Vec<&Value> {
+        let is_named = |method: &&Value| {
+            let plain = format!("{}.{}", text(&method["class"]), text(&method["name"]));
+            name.strip_prefix(&plain)
+                .is_some_and(|rest| rest.is_empty() || rest == text(&method["descriptor"]))
+        };
+        self.list("methods").iter().filter(is_named).collect()
+    }
+
+    /// Panics unless just one method has the name.
+    pub fn method(&self, name: &str) -> &Value {
+        match self.methods(name)[..] {
+            [method] => method,
+            ref found => panic!("{} methods are called {name} in\n{}", found.len(), self.text),
+        }
+    }
+
+    pub fn number(&self, method: &str, field: &str) -> u64 {
+        self.method(method)[field].as_u64().unwrap_or_else(|| panic!("{method} has no {field}"))
+    }
+
+    /// The calls from each caller; "" stands for none.
+    pub fn callers(&self, callee: &str) -> BTreeMap<String, u64> {
+        let (id, mut callers) = (&self.method(callee)["id"], BTreeMap::new());
+        for edge in self.list("edges").iter().filter(|edge| edge["callee"] == *id) {
+            let caller = edge["caller"].as_u64().map(|id| &self.json["methods"][id as usize]);
+            let name = caller.map(|caller| format!("{}.{}", text(&caller["class"]), text(&caller["name"])));
+            *callers.entry(name.unwrap_or_default()).or_default() += edge["calls"].as_u64().unwrap_or(0);
+        }
+        callers
+    }
+
+    pub fn thread(&self, name: &str) -> &Value {
+        let found = self.list("threads").iter().find(|thread| thread["name"] == name);
+        found.unwrap_or_else(|| panic!("no thread is called {name:?} in {}", self.json["threads"]))
+    }
+
+    pub fn lost(&self, reason: &str) -> u64 {
+        self.json["lost"][reason].as_u64().unwrap_or(0)
+    }
+}

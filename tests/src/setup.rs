@@ -1,0 +1,78 @@
+//! Installs what is missing, and says so.
+
+use crate::Jdk;
+use anyhow::{Context, Result, ensure};
+use std::{
+    env,
+    ffi::OsStr,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+/// Names the folder for downloaded JDKs. It is passed through `sudo`, which changes `HOME`.
+const CACHE: &str = "JVMPROBE_CACHE";
+
+fn cache() -> PathBuf {
+    let default = || env::home_dir().unwrap_or_default().join(".cache/jvmprobe");
+    env::var_os(CACHE).map_or_else(default, PathBuf::from)
+}
+
+pub(crate) fn jdk_folder(version: u32) -> PathBuf {
+    cache().join(format!("jdk-{version}"))
+}
+
+pub fn run(command: &mut Command) -> Result<()> {
+    let status = command.status().with_context(|| format!("cannot run {:?}", command.get_program()))?;
+    ensure!(status.success(), "{command:?} failed ({status})");
+    Ok(())
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+pub fn as_root(program: impl AsRef<OsStr>) -> Command {
+    if is_root() {
+        return Command::new(program);
+    }
+    let mut command = Command::new("sudo");
+    command.arg("env").arg(format!("{CACHE}={}", cache().display()));
+    let is_ours =
+        |name: &str| name == "CARGO_TARGET_DIR" || (name.starts_with("JAVA") && name.ends_with("_HOME"));
+    command
+        .args(env::vars().filter(|(name, _)| is_ours(name)).map(|(name, value)| format!("{name}={value}")));
+    command.arg(program);
+    command
+}
+
+/// Installs a Debian package unless `evidence` exists.
+pub fn package(name: &str, evidence: &str) -> Result<()> {
+    if Path::new(evidence).exists() {
+        return Ok(());
+    }
+    eprintln!("Installing {name} with apt-get, since there is no {evidence}.");
+    let apt = |arguments: &[&str]| {
+        run(as_root("env").args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]).args(arguments))
+    };
+    apt(&["update"])
+        .and_then(|()| apt(&["install", "-y", "--no-install-recommends", name]))
+        .with_context(|| format!("install {name} by hand"))
+}
+
+/// Debian's JDK 17 has USDT probes; the other versions come from conda-forge.
+pub fn jdk(version: u32) -> Result<Jdk> {
+    if let Ok(found) = Jdk::find(version) {
+        return Ok(found);
+    }
+    if version == 17 {
+        package("openjdk-17-jdk-headless", "/usr/lib/jvm/java-17-openjdk-amd64/bin/javac")?;
+    } else {
+        let folder = jdk_folder(version);
+        eprintln!("Installing JDK {version} from conda-forge into {}.", folder.display());
+        let mut micromamba = Command::new("micromamba");
+        micromamba.args(["create", "-y", "-q", "--no-deps", "-c", "conda-forge", "-p"]).arg(folder);
+        run(micromamba.arg(format!("openjdk={version}")))
+            .with_context(|| format!("install micromamba, or set JAVA{version}_HOME to a JDK {version}"))?;
+    }
+    Jdk::find(version)
+}

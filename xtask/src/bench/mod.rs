@@ -1,0 +1,109 @@
+//! Runs jvmprobe and its peers on the same work, in turns, and prints ratios of medians as Markdown.
+
+mod peers;
+mod start_up;
+mod workload;
+
+use anyhow::Result;
+use jvmprobe_tests::setup;
+use peers::Tool;
+use std::{collections::BTreeMap, env, path::PathBuf};
+use workload::Workload;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The folder of an async-profiler 4.2 or later, with bin/asprof and lib/libasyncProfiler.so
+    #[arg(long, value_name = "FOLDER")]
+    async_profiler: Option<PathBuf>,
+    /// How often each tool takes its turn
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// Run only these parts
+    #[arg(value_enum)]
+    parts: Vec<Part>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    Calls,
+    H2,
+    Usdt,
+    StartUp,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    if !setup::is_root() {
+        crate::build()?;
+        setup::jdk(25)?;
+        return setup::run(setup::as_root(env::current_exe()?).args(env::args_os().skip(1)));
+    }
+    if env::var_os("SUDO_UID").is_none() {
+        crate::build()?;
+    }
+    let wants = |part| options.parts.is_empty() || options.parts.contains(&part);
+    let mut exact = vec![Tool::Untraced, Tool::Weave, Tool::Jfr];
+    exact.extend(options.async_profiler.clone().map(Tool::AsyncProfiler));
+
+    for (part, workload) in [(Part::Calls, Workload::Calls), (Part::H2, Workload::H2)] {
+        if wants(part) {
+            let times = compare(workload, 25, &exact, options.rounds)?;
+            let added = |tool: usize| times[tool] - times[0];
+            for peer in 2..exact.len() {
+                println!("jvmprobe adds {:.1}x less time than {}.", added(peer) / added(1), exact[peer]);
+            }
+        }
+    }
+    if wants(Part::Usdt) {
+        setup::package("bpftrace", "/usr/bin/bpftrace")?;
+        let tools = [Tool::ProbesOn, Tool::EmptyProbes, Tool::Usdt, Tool::Bpftrace];
+        let times = compare(Workload::Calls, 17, &tools, options.rounds)?;
+        println!(
+            "jvmprobe takes {:.2}x the time of empty probes, and bpftrace {:.2}x.",
+            times[2] / times[1],
+            times[3] / times[1]
+        );
+    }
+    if wants(Part::StartUp) {
+        start_up::run(options.rounds)?;
+    }
+    Ok(())
+}
+
+/// Prints a table, and returns each tool's median time.
+fn compare(workload: Workload, version: u32, tools: &[Tool], rounds: u32) -> Result<Vec<f64>> {
+    let jdk = setup::jdk(version)?;
+    let mut times = BTreeMap::<usize, Vec<f64>>::new();
+    for round in 1..=rounds {
+        for (index, tool) in tools.iter().enumerate() {
+            let time = tool.measure(workload, &jdk)?;
+            eprintln!("{workload}, round {round}: {tool}: {time:.1} ns");
+            times.entry(index).or_default().push(time);
+        }
+    }
+    println!(
+        "\n| {workload}, JDK {version} | ns per {} | Range | Slowdown |\n|---|--:|--:|--:|",
+        workload.unit()
+    );
+    let medians: Vec<_> = times.values().map(|times| median(times)).collect();
+    for ((tool, times), time) in tools.iter().zip(times.values()).zip(&medians) {
+        println!("| {tool} | {} | {} | {:.1}x |", figure(*time), range(times), time / medians[0]);
+    }
+    println!();
+    Ok(medians)
+}
+
+fn median(values: &[f64]) -> f64 {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2.0
+}
+
+fn figure(value: f64) -> String {
+    format!("{value:.*}", if value < 10.0 { 2 } else { usize::from(value < 100.0) })
+}
+
+fn range(values: &[f64]) -> String {
+    let [least, most] =
+        [f64::min, f64::max].map(|pick| figure(values.iter().copied().reduce(pick).unwrap_or(0.0)));
+    format!("{least} to {most}")
+}

@@ -1,0 +1,77 @@
+//! Programs that print the time of one unit of work, once a second.
+
+use super::median;
+use anyhow::{Context, Result};
+use jvmprobe_tests::{Jdk, Running};
+use std::{fmt, process::Command};
+
+#[derive(Clone, Copy)]
+pub enum Workload {
+    Calls,
+    H2,
+}
+
+impl fmt::Display for Workload {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Calls => "Three tiny methods",
+            Self::H2 => "All of H2",
+        })
+    }
+}
+
+impl Workload {
+    pub fn unit(self) -> &'static str {
+        match self {
+            Self::Calls => "call",
+            Self::H2 => "transaction",
+        }
+    }
+
+    /// As jvmprobe and async-profiler both write them.
+    pub fn patterns(self) -> &'static [&'static str] {
+        match self {
+            Self::Calls => &["Calls.top", "Calls.mid", "Calls.leaf"],
+            Self::H2 => &["org.h2.*"],
+        }
+    }
+
+    /// Seconds for the JIT to settle, with or without a tracer.
+    pub fn warm_up(self) -> usize {
+        match self {
+            Self::Calls => 2,
+            Self::H2 => 30,
+        }
+    }
+
+    pub fn command(self, jdk: &Jdk, flags: &[String], seconds: u32) -> Command {
+        let mut java = jdk.java();
+        java.args(flags).arg(match self {
+            Self::Calls => "Calls",
+            Self::H2 => "Sql",
+        });
+        java.arg(seconds.to_string());
+        java
+    }
+
+    pub fn start(self, jdk: &Jdk, flags: &[String]) -> Result<Running> {
+        let mut jvm = Running::spawn(&mut self.command(jdk, flags, 3600))?;
+        readings(&mut jvm, 1)?;
+        Ok(jvm)
+    }
+
+    /// The median of five seconds, after the warm-up.
+    pub fn settled_time(self, jvm: &mut Running) -> Result<f64> {
+        jvm.catch_up();
+        Ok(median(&readings(jvm, self.warm_up() + 5)?[self.warm_up()..]))
+    }
+}
+
+pub fn readings(jvm: &mut Running, count: usize) -> Result<Vec<f64>> {
+    let mut readings = Vec::new();
+    while readings.len() < count {
+        let line = jvm.next_line()?.with_context(|| format!("the JVM ended:\n{}", jvm.text()))?;
+        readings.extend(line.parse::<f64>());
+    }
+    Ok(readings)
+}
