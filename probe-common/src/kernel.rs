@@ -4,8 +4,6 @@ use crate::{Shared, shadow::Stack, tree::Position};
 use core::sync::atomic::{AtomicU32, AtomicU64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub const MAX_THREADS: u32 = 32_768;
-
 /// Fixed when the programs are loaded, so the verifier drops what a run does not use.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -17,6 +15,9 @@ pub struct Config {
     pub weaving: u32,
     pub node_capacity: u32,
     pub verbose: u32,
+    /// One more than the index of the site of the entry probe, and of the return probe, if it has only one.
+    pub only_entry_site: u32,
+    pub only_return_site: u32,
     pub task: TaskOffsets,
 }
 
@@ -61,6 +62,13 @@ impl Loss {
         Self::ThreadTableFull,
         Self::RingFull,
     ];
+}
+
+#[repr(C, align(64))]
+pub struct ThreadEntry {
+    /// The thread's tid, or 0 if the entry is free.
+    pub owner: AtomicU32,
+    pub thread: Shared<Thread>,
 }
 
 /// What the kernel keeps for each thread of the JVM.

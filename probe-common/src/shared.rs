@@ -1,7 +1,7 @@
 use core::{cell::UnsafeCell, ops::Add};
 use zerocopy::FromBytes;
 
-/// An aligned word in memory that the kernel, the JVM and the loader all map.
+/// Plain words in memory that the kernel, the JVM and the loader all map.
 ///
 /// It has one writer at a time. Accesses are volatile because not every LLVM that the build may meet
 /// can lower atomic loads and stores to eBPF.
@@ -9,7 +9,7 @@ use zerocopy::FromBytes;
 #[repr(transparent)]
 pub struct Shared<T>(UnsafeCell<T>);
 
-// SAFETY: each access is one aligned machine word, and every bit pattern is a valid `T`.
+// SAFETY: each word is accessed whole, and every bit pattern is a valid `T`.
 unsafe impl<T: FromBytes> Sync for Shared<T> {}
 
 impl<T: Copy + FromBytes> Shared<T> {
@@ -17,6 +17,11 @@ impl<T: Copy + FromBytes> Shared<T> {
     pub fn get(&self) -> T {
         // SAFETY: the cell is live and aligned, and any value that a writer leaves is valid.
         unsafe { self.0.get().read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn as_ptr(&self) -> *mut T {
+        self.0.get()
     }
 
     #[inline(always)]

@@ -21,6 +21,8 @@ pub static CONFIG: Config = Config {
     weaving: 0,
     node_capacity: 0,
     verbose: 0,
+    only_entry_site: 0,
+    only_return_site: 0,
     task: TaskOffsets { pid: 0, tgid: 0, state: 0, runtime: 0 },
 };
 

@@ -1,7 +1,7 @@
 //! The `usdt` source: HotSpot's probes for methods, threads and class unloading.
 
 use crate::{
-    maps::{Run, volatile},
+    maps::{Run, config, volatile},
     thread::now_ns,
     usdt::{Arguments, read_user},
 };
@@ -13,9 +13,10 @@ use aya_ebpf::{
 };
 use core::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use probe_common::{
-    kernel::{Loss, MAX_THREADS, Thread, tag},
+    kernel::{Loss, Thread, tag},
     operand::{RBP, RSP},
     shadow::{Frames, Stack, Symbols},
+    slots::SLOTS,
     tree::{Key, peek},
 };
 
@@ -34,7 +35,7 @@ static GENERATIONS: Array<AtomicU32> = Array::with_max_entries(1 << 16, 0);
 
 /// The base frames of ended threads.
 #[map]
-static RETIRED: Queue<u32> = Queue::with_max_entries(MAX_THREADS, 0);
+static RETIRED: Queue<u32> = Queue::with_max_entries(SLOTS, 0);
 
 /// Arguments: thread id, then address and length of the class name, method name and descriptor.
 #[uprobe]
@@ -59,7 +60,7 @@ fn enter(run: &Run, context: &ProbeContext) -> Option<()> {
         thread.stack = Stack::new(run, thread.inner_tid, RETIRED.pop().ok().flatten().unwrap_or(0))?;
     }
     charge(run, thread, 0);
-    let arguments = Arguments::of(context)?;
+    let arguments = Arguments::at(config!(only_entry_site), context)?;
     let method = symbols(&arguments)?;
     let key = key_of(run, &method, &arguments).unwrap_or(0);
     let call_site = || read_user(arguments.registers[RBP].wrapping_add(8), 8).unwrap_or(0);
@@ -71,7 +72,7 @@ fn enter(run: &Run, context: &ProbeContext) -> Option<()> {
 fn leave(run: &Run, context: &ProbeContext) -> Option<()> {
     let thread = run.current_thread()?;
     charge(run, thread, 1);
-    thread.stack.leave(run, &symbols(&Arguments::of(context)?)?);
+    thread.stack.leave(run, &symbols(&Arguments::at(config!(only_return_site), context)?)?);
     Some(())
 }
 

@@ -3,7 +3,7 @@
 use crate::{
     maps::{Run, config},
     methods,
-    thread::{THREADS, Task, now_ns, refresh},
+    thread::{Task, forget, now_ns, refresh},
 };
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use aya_log_ebpf::debug;
@@ -52,5 +52,5 @@ fn sched_process_exit(_: RawTracePointContext) -> u32 {
 fn retire(run: &Run, thread: &Thread) {
     methods::retire(&thread.stack);
     run.emit(&ThreadEnded { tag: tag::THREAD_ENDED, padding: 0, thread: *thread });
-    let _ = THREADS.remove(thread.tid);
+    forget(thread);
 }

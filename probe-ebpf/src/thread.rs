@@ -1,28 +1,25 @@
 //! Tells the JVM's threads from all others, and keeps a record of each.
 
-use crate::maps::{Run, SLOTS, config};
+use crate::maps::{self, Run, config};
 use aya_ebpf::{
-    bindings::{BPF_NOEXIST, bpf_pidns_info},
+    bindings::{BPF_F_MMAPABLE, bpf_pidns_info},
     helpers::{
         bpf_get_current_pid_tgid, bpf_get_current_task, bpf_get_ns_current_pid_tgid, bpf_probe_read_kernel,
     },
     macros::map,
-    maps::HashMap,
+    maps::Array,
 };
 use core::sync::atomic::Ordering::SeqCst;
 use probe_common::{
-    kernel::{Loss, MAX_THREADS, Thread},
+    kernel::{Loss, Thread, ThreadEntry},
     shadow::Frames,
-    slots,
-    tree::Position,
+    slots::{self, SLOTS},
+    tree::{Position, peek},
 };
 
+/// Open addressing, as a hash map's lookup would be a fifth of the method probes' cost.
 #[map]
-pub static THREADS: HashMap<u32, Thread> = HashMap::with_max_entries(MAX_THREADS, 0);
-
-/// All zero. A value this large is better copied from a map than built on the stack.
-#[map]
-static BLANK_THREAD: aya_ebpf::maps::Array<Thread> = aya_ebpf::maps::Array::with_max_entries(1, 0);
+static THREADS: Array<ThreadEntry> = Array::with_max_entries(SLOTS, BPF_F_MMAPABLE);
 
 /// The address of a `task_struct`.
 #[derive(Clone, Copy)]
@@ -89,23 +86,29 @@ impl Run {
 
     #[inline(always)]
     fn thread(&self, tid: u32, task: impl FnOnce() -> Task) -> Option<&'static mut Thread> {
-        // SAFETY: only programs running for this thread, on its CPU, use or remove its entry.
-        let lookup = || THREADS.get_ptr_mut(tid).map(|thread| unsafe { &mut *thread });
-        lookup().or_else(|| {
-            let is_new = THREADS.insert(tid, BLANK_THREAD.get(0)?, BPF_NOEXIST.into()).is_ok();
-            let Some(thread) = lookup() else {
+        let entry = entry_of(tid).or_else(|| {
+            let is_claimed =
+                |entry: &&ThreadEntry| entry.owner.compare_exchange(0, tid, SeqCst, SeqCst).is_ok();
+            let Some(entry) =
+                slots::choices(tid.into()).find_map(|index| THREADS.get(index).filter(is_claimed))
+            else {
                 self.lose(Loss::ThreadTableFull, 1);
                 return None;
             };
-            if is_new {
-                thread.serial = self.0.threads.fetch_add(1, SeqCst);
-                thread.tid = tid;
-                thread.first_runtime_ns = task().runtime_ns();
-                thread.runtime_ns = thread.first_runtime_ns;
-                thread.first_seen_ns = now_ns();
-            }
-            Some(thread)
-        })
+            let (serial, runtime_ns) = (self.0.threads.fetch_add(1, SeqCst), task().runtime_ns());
+            let first_seen_ns = now_ns();
+            entry.thread.set(Thread {
+                serial,
+                tid,
+                first_runtime_ns: runtime_ns,
+                runtime_ns,
+                first_seen_ns,
+                ..Thread::default()
+            });
+            Some(entry)
+        })?;
+        // SAFETY: only programs that run for this thread, on its CPU, use its entry.
+        Some(unsafe { &mut *entry.thread.as_ptr() })
     }
 
     #[inline(always)]
@@ -115,9 +118,21 @@ impl Run {
         }
         let owner = slots::os_thread(thread.inner_tid);
         slots::choices(owner)
-            .find_map(|index| SLOTS.get(index).filter(|slot| slot.owner() == owner))
-            .and_then(|slot| SLOTS.get(slot.running.get().wrapping_sub(1)))
+            .find_map(|index| maps::SLOTS.get(index).filter(|slot| slot.owner() == owner))
+            .and_then(|slot| maps::SLOTS.get(slot.running.get().wrapping_sub(1)))
             .map_or_else(Position::default, |slot| slot.position())
+    }
+}
+
+#[inline(always)]
+fn entry_of(tid: u32) -> Option<&'static ThreadEntry> {
+    slots::choices(tid.into()).find_map(|index| THREADS.get(index).filter(|entry| peek(&entry.owner) == tid))
+}
+
+#[inline(always)]
+pub fn forget(thread: &Thread) {
+    if let Some(entry) = entry_of(thread.tid) {
+        entry.owner.swap(0, SeqCst);
     }
 }
 

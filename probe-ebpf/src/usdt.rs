@@ -27,9 +27,17 @@ pub struct Arguments {
 impl Arguments {
     #[inline(always)]
     pub fn of(context: &ProbeContext) -> Option<Self> {
-        // SAFETY: the context is the program's own, and holds the user's registers.
-        let (cookie, r) = unsafe { (bpf_get_attach_cookie(context.as_ptr()), &*context.regs) };
-        let site = SITES.get(cookie as u32)?;
+        Self::at(0, context)
+    }
+
+    /// `known_site` is one more than the site's index, which saves a call, or 0.
+    #[inline(always)]
+    pub fn at(known_site: u32, context: &ProbeContext) -> Option<Self> {
+        // SAFETY: the context is the program's own.
+        let cookie = || unsafe { bpf_get_attach_cookie(context.as_ptr()) } as u32;
+        let site = SITES.get(known_site.checked_sub(1).unwrap_or_else(cookie))?;
+        // SAFETY: a probe's context is the user's registers.
+        let r = unsafe { &*context.regs };
         macro_rules! registers {
             ($($name:ident)*) => { [$(volatile(&r.$name)),*] };
         }

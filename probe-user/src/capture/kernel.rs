@@ -1,6 +1,6 @@
 //! Loads and attaches the kernel programs, and reads their maps. They all go when this is dropped.
 
-use super::btf;
+use super::{btf, multi_uprobe::MultiUprobes};
 use crate::{
     hotspot::{Jvm, Site},
     plan::{self, Plan, Source},
@@ -18,17 +18,18 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use probe_common::{
-    kernel::{Config, Control, Thread},
+    kernel::{Config, Control, Thread, ThreadEntry},
     mapped::Trees,
     operand,
     shadow::Frame,
     slots::{SLOTS, Slot},
-    tree::{Detail, Node, Position},
+    tree::{Detail, Node, Position, peek},
 };
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use std::{
+    collections::BTreeMap,
     ops::Deref,
-    os::fd::{AsFd, BorrowedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     ptr::null_mut,
 };
 use zerocopy::IntoBytes;
@@ -38,13 +39,14 @@ static PROGRAMS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/
 /// Prime numbers of microseconds, so that work with a round period does not fall in step.
 const WEAVE_PERIOD_NS: u64 = 997_000;
 /// Nearly all of these samples land in the probes, so more are needed.
-const USDT_PERIOD_NS: u64 = 251_000;
+const USDT_PERIOD_NS: u64 = 499_000;
 /// The deepest stacks of all live threads, added up.
 const MAX_FRAMES: u32 = 1 << 18;
 const MAX_METHODS: u32 = 1 << 17;
 
 pub struct Kernel {
     ebpf: Ebpf,
+    links: Vec<OwnedFd>,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
     ring: RingBuf<MapData>,
     control: Mapped<Control>,
@@ -52,6 +54,7 @@ pub struct Kernel {
     details: Mapped<Detail>,
     slots: Mapped<Slot>,
     frames: Mapped<Frame>,
+    threads: Mapped<ThreadEntry>,
 }
 
 impl Kernel {
@@ -66,6 +69,8 @@ impl Kernel {
             weaving: plan.is_weaving().into(),
             node_capacity: plan.max_contexts,
             verbose: is_verbose.into(),
+            only_entry_site: only_site(plan, plan::METHOD_ENTRY),
+            only_return_site: only_site(plan, plan::METHOD_RETURN),
             task: btf::task_offsets()?,
         };
         let [slots, frames, methods] =
@@ -81,11 +86,10 @@ impl Kernel {
             .load(PROGRAMS)
             .map_err(unfit)?;
 
-        let period = match &plan.source {
-            Source::Weave { .. } => WEAVE_PERIOD_NS,
+        let (links, period) = match &plan.source {
+            Source::Weave { .. } => (Vec::new(), WEAVE_PERIOD_NS),
             Source::Usdt { sites } => {
-                attach_sites(&mut ebpf, target, jvm, sites).map_err(unfit)?;
-                USDT_PERIOD_NS
+                (attach_sites(&mut ebpf, target, jvm, sites).map_err(unfit)?, USDT_PERIOD_NS)
             }
         };
         attach_scheduler(&mut ebpf, period).map_err(unfit)?;
@@ -98,6 +102,8 @@ impl Kernel {
             details: Mapped::new(&mut ebpf, "DETAILS")?,
             slots: Mapped::new(&mut ebpf, "SLOTS")?,
             frames: Mapped::new(&mut ebpf, "FRAMES")?,
+            threads: Mapped::new(&mut ebpf, "THREADS")?,
+            links,
             ebpf,
         };
         if namespace.we_see_all {
@@ -116,6 +122,7 @@ impl Kernel {
 
     /// Spares the JVM the traps while the report is made.
     pub fn detach_method_probes(&mut self) {
+        self.links.clear();
         for probe in [plan::METHOD_ENTRY, plan::METHOD_RETURN] {
             let _ = program::<UProbe>(&mut self.ebpf, program_for(probe)).map(UProbe::unload);
         }
@@ -142,21 +149,17 @@ impl Kernel {
         std::iter::from_fn(|| self.ring.next().map(|record| record.to_vec())).collect()
     }
 
-    pub fn live_threads(&self) -> Result<Vec<Thread>> {
-        let threads = self.entries::<u32, [u8; size_of::<Thread>()]>("THREADS")?;
-        Ok(threads.into_iter().map(|(_, thread)| zerocopy::transmute!(thread)).collect())
+    pub fn live_threads(&self) -> Vec<Thread> {
+        self.threads.iter().filter(|entry| peek(&entry.owner) != 0).map(|entry| entry.thread.get()).collect()
     }
 
     /// CPU and off-CPU time in flat nodes.
     pub fn cut_times(&self) -> Result<Vec<(Position, [u64; 2])>> {
-        let times = self.entries::<u64, [u64; 2]>("CUT_TIMES")?;
-        Ok(times.into_iter().map(|(position, times)| (zerocopy::transmute!(position), times)).collect())
-    }
-
-    fn entries<K: aya::Pod, V: aya::Pod>(&self, name: &str) -> Result<Vec<(K, V)>> {
         let map =
-            HashMap::<_, K, V>::try_from(self.ebpf.map(name).with_context(|| format!("no map {name}"))?)?;
-        Ok(map.iter().collect::<Result<_, _>>()?)
+            HashMap::<_, u64, [u64; 2]>::try_from(self.ebpf.map("CUT_TIMES").context("no map CUT_TIMES")?)?;
+        map.iter()
+            .map(|entry| Ok(entry.map(|(position, times)| (zerocopy::transmute!(position), times))?))
+            .collect()
     }
 }
 
@@ -191,6 +194,13 @@ fn program_for(probe: &str) -> &'static str {
     }
 }
 
+fn only_site(plan: &Plan, probe: &str) -> u32 {
+    let Source::Usdt { sites } = &plan.source else { return 0 };
+    let numbers: Vec<_> =
+        (1..).zip(sites).filter(|(_, site)| site.probe == probe).map(|(number, _)| number).collect();
+    if let [only] = numbers[..] { only } else { 0 }
+}
+
 fn attach_scheduler(ebpf: &mut Ebpf, period_ns: u64) -> Result<()> {
     for name in ["sched_switch", "sched_process_exit"] {
         let tracepoint = program::<RawTracePoint>(ebpf, name)?;
@@ -211,21 +221,34 @@ fn attach_scheduler(ebpf: &mut Ebpf, period_ns: u64) -> Result<()> {
     Ok(())
 }
 
-fn attach_sites(ebpf: &mut Ebpf, target: &Target, jvm: &Jvm, sites: &[Site]) -> Result<()> {
+/// Returns the links that aya does not hold.
+fn attach_sites(ebpf: &mut Ebpf, target: &Target, jvm: &Jvm, sites: &[Site]) -> Result<Vec<OwnedFd>> {
     type OperandBytes = [u8; size_of::<operand::Site>()];
-    let scope = UProbeScope::OneProcess(target.pid.try_into()?);
-    for (index, site) in (0u32..).zip(sites) {
+    let mut by_program = BTreeMap::<_, Vec<_>>::new();
+    for (cookie, site) in (0u32..).zip(sites) {
         let operands: OperandBytes = zerocopy::transmute!(site.operands);
         Array::<_, OperandBytes>::try_from(ebpf.map_mut("SITES").context("no map SITES")?)?
-            .set(index, operands, 0)?;
-        let probe = program::<UProbe>(ebpf, program_for(site.probe))?;
-        if probe.fd().is_err() {
-            probe.load()?;
-        }
-        let point = UProbeAttachPoint { location: site.file_offset.into(), cookie: Some(index.into()) };
-        probe.attach(point, jvm.library.path(), scope)?;
+            .set(cookie, operands, 0)?;
+        by_program.entry(program_for(site.probe)).or_default().push((cookie, site));
     }
-    Ok(())
+
+    let (multi, library, mut links) = (MultiUprobes::new(PROGRAMS, ebpf)?, jvm.library.path(), Vec::new());
+    for (name, sites) in by_program {
+        match multi.attach(name, &library, target.pid, &sites) {
+            Ok(link) => links.push(link),
+            Err(error) => {
+                log::debug!("{name} is attached through perf events: {error:#}");
+                let probe = program::<UProbe>(ebpf, name)?;
+                probe.load()?;
+                for (cookie, site) in sites {
+                    let point =
+                        UProbeAttachPoint { location: site.file_offset.into(), cookie: Some(cookie.into()) };
+                    probe.attach(point, &library, UProbeScope::OneProcess(target.pid.try_into()?))?;
+                }
+            }
+        }
+    }
+    Ok(links)
 }
 
 /// An array map in our address space. `T` is made of words that may change under us, and hold anything.

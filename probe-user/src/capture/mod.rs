@@ -5,6 +5,7 @@ mod contexts;
 mod helper;
 mod inlining;
 mod kernel;
+mod multi_uprobe;
 mod samples;
 mod threads;
 mod usdt;
@@ -256,7 +257,7 @@ impl<'a> Capture<'a> {
         self.profile.overhead.loader_ns = clock_ns(ClockId::ProcessCPUTime) - self.loader_started_ns;
         self.kernel.detach_method_probes();
 
-        let (live, tasks) = (self.kernel.live_threads()?, self.target.tasks());
+        let (live, tasks) = (self.kernel.live_threads(), self.target.tasks());
         self.ask_helper(true);
         if let (Source::Weave(weave), Some(helper)) = (&self.source, &self.helper) {
             self.profile.notes.extend(weave.conclude(helper));

@@ -1,0 +1,91 @@
+//! Multi-uprobe links, which aya lacks. They bypass the perf machinery, and so take a tenth off each hit.
+//!
+//! The attributes are those of `include/uapi/linux/bpf.h`.
+
+use crate::hotspot::Site;
+use anyhow::{Context, Result, bail};
+use aya::{Ebpf, maps::Map};
+use aya_obj::{
+    Object,
+    generated::{bpf_attach_type::BPF_TRACE_UPROBE_MULTI, bpf_attr, bpf_cmd, bpf_prog_type},
+};
+use std::{
+    ffi::CString,
+    io,
+    os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
+};
+
+/// The kernel programs once more, bound to the maps that aya has made.
+pub struct MultiUprobes(Object);
+
+impl MultiUprobes {
+    pub fn new(programs: &[u8], ebpf: &Ebpf) -> Result<Self> {
+        let mut object = Object::parse(programs)?;
+        let definitions = std::mem::take(&mut object.maps);
+        let mut maps = Vec::new();
+        for (name, map) in ebpf.maps() {
+            let (Map::Array(map)
+            | Map::HashMap(map)
+            | Map::PerCpuArray(map)
+            | Map::Queue(map)
+            | Map::RingBuf(map)) = map
+            else {
+                bail!("the map {name} is of an unexpected kind");
+            };
+            maps.push((name, map.fd().as_fd().as_raw_fd(), definitions.get(name).context("an unknown map")?));
+        }
+        let code_sections = object.functions.keys().map(|&(section, _)| section).collect();
+        object.relocate_maps(maps.into_iter(), &code_sections)?;
+        object.relocate_calls(&code_sections)?;
+        Ok(Self(object))
+    }
+
+    /// Attaches `program` to the sites, each with its cookie, until the result is dropped.
+    pub fn attach(&self, program: &str, library: &str, pid: u32, sites: &[(u32, &Site)]) -> Result<OwnedFd> {
+        let key =
+            self.0.programs.get(program).with_context(|| format!("no program {program}"))?.function_key();
+        let instructions = &self.0.functions.get(&key).context("a program without code")?.instructions;
+        // SAFETY: all zeros is a valid value of this C union.
+        let blank: bpf_attr = unsafe { std::mem::zeroed() };
+
+        let mut attributes = blank;
+        attributes.__bindgen_anon_3.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;
+        attributes.__bindgen_anon_3.expected_attach_type = BPF_TRACE_UPROBE_MULTI as u32;
+        attributes.__bindgen_anon_3.insns = instructions.as_ptr() as u64;
+        attributes.__bindgen_anon_3.insn_cnt = instructions.len() as u32;
+        attributes.__bindgen_anon_3.license = self.0.license.as_ptr() as u64;
+        let program = create(bpf_cmd::BPF_PROG_LOAD, &attributes)?;
+
+        let (cookies, offsets): (Vec<u64>, Vec<u64>) =
+            sites.iter().map(|(cookie, site)| (u64::from(*cookie), site.file_offset)).unzip();
+        let link = |path: &str, pid: u32| {
+            let path = CString::new(path)?;
+            let mut attributes = blank;
+            attributes.link_create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
+            attributes.link_create.attach_type = BPF_TRACE_UPROBE_MULTI as u32;
+            attributes.link_create.__bindgen_anon_3.uprobe_multi.path = path.as_ptr() as u64;
+            attributes.link_create.__bindgen_anon_3.uprobe_multi.offsets = offsets.as_ptr() as u64;
+            attributes.link_create.__bindgen_anon_3.uprobe_multi.cookies = cookies.as_ptr() as u64;
+            attributes.link_create.__bindgen_anon_3.uprobe_multi.cnt = sites.len() as u32;
+            attributes.link_create.__bindgen_anon_3.uprobe_multi.pid = pid;
+            create(bpf_cmd::BPF_LINK_CREATE, &attributes)
+        };
+        // The first kernels with these links took the pid to mean one thread. The commit that mended
+        // that (46ba0e49b642) also refuses a negative pid, before it finds that a folder cannot be probed.
+        if link("/", u32::MAX).err().and_then(|error| error.raw_os_error()) != Some(libc::EINVAL) {
+            bail!("this kernel's multi-uprobe links would miss threads");
+        }
+        Ok(link(library, pid)?)
+    }
+}
+
+/// For commands that return a new descriptor. The pointers in `attributes` are only read.
+fn create(command: bpf_cmd, attributes: &bpf_attr) -> io::Result<OwnedFd> {
+    // SAFETY: the kernel checks each pointer, and a result that is not negative is a descriptor that nobody owns.
+    unsafe {
+        match libc::syscall(libc::SYS_bpf, command as u32, attributes, size_of::<bpf_attr>()) {
+            ..0 => Err(io::Error::last_os_error()),
+            descriptor => Ok(OwnedFd::from_raw_fd(descriptor as i32)),
+        }
+    }
+}
