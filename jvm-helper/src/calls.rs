@@ -1,7 +1,7 @@
 //! The slow path of woven code: a new node, a new thread, or an exit by exception.
 
 use crate::{
-    constructors, guarded,
+    callers, constructors, guarded,
     jvmti::with_env,
     memory::{self, Token},
     threads,
@@ -41,7 +41,14 @@ pub unsafe extern "system" fn miss(env: *mut JNIEnv, _: jclass, thread: jobject,
             (current, caller) =
                 unsafe { with_env(env, |env| constructors::locate(env, &trees, current, key)) }?;
         }
-        let callee = trees.enter(slot.root.get(), Position { node: caller, cut_at }, key);
+        let root = slot.root.get();
+        let is_outermost = callers::past_gate(&trees, caller) == root;
+        let callee =
+            trees.enter(root, Position { node: if is_outermost { root } else { caller }, cut_at }, key);
+        if is_outermost {
+            callers::observe(&trees, root, callee.node, key);
+            current = callers::gate(&trees, root);
+        }
         slot.cut_at.set(callee.cut_at);
         slot.current.set(callee.node);
         Some(Token::new(index, current))
@@ -56,6 +63,7 @@ pub extern "system" fn thrown(_: *mut JNIEnv, _: jclass, token: Token, key: Key)
         let (slot, parent) = token.open(&trees)?;
         let deepest = slot.current.get();
         slot.current.set(constructors::after_failure(&trees, parent, key));
+        let parent = callers::past_gate(&trees, parent);
         let own = trees.child(parent, key).or_else(|| {
             trees.entered(slot.root.get(), constructors::enclosing(&trees, parent).unwrap_or(parent), key)
         })?;

@@ -4,7 +4,7 @@
 //! therefore enters a *delegation* node for that call. A thread found in one is either still in the call,
 //! or was thrown out of the constructor.
 
-use crate::{jvmti::jvmti, lock};
+use crate::{callers, jvmti::jvmti, lock};
 use anyhow::Result;
 use jni::Env;
 use probe_common::{
@@ -86,7 +86,7 @@ fn abandon(trees: &Trees<'_>, mut delegation: NodeId) -> NodeId {
     {
         delegation = caller;
     }
-    delegation
+    callers::gate(trees, delegation)
 }
 
 fn is_on_stack(env: &mut Env<'_>, constructor: &Constructor, mut times: usize) -> Result<bool> {

@@ -1,6 +1,7 @@
 //! The JVMTI agent. It passes class bytes to the loader, resolves methods, and serves the slow path of
 //! woven code. It stays loaded for the JVM's life, idle between runs.
 
+mod callers;
 mod calls;
 mod classes;
 mod constructors;
@@ -48,6 +49,12 @@ pub unsafe extern "system" fn Agent_OnAttach(vm: *mut JavaVM, option: *const c_c
     let started =
         unsafe { start(vm, option, |path| session::start_in_background(UnixStream::connect(path)?)) };
     if started { JNI_OK } else { JNI_ERR }
+}
+
+/// Called as the JVM exits.
+#[unsafe(no_mangle)]
+pub extern "system" fn Agent_OnUnload(_: *mut JavaVM) {
+    guarded(session::jvm_dying);
 }
 
 unsafe fn start(vm: *mut JavaVM, option: *const c_char, begin: impl FnOnce(&str) -> Result<()>) -> bool {

@@ -97,7 +97,8 @@ pub fn map(capacity: u32, maps: &[OwnedFd]) -> Result<Layout> {
     }
     CAPACITY.store(capacity, SeqCst);
     trees().as_ref().and_then(Arena::header).context("too few nodes")?.live.set(1);
-    Ok(Layout { nodes: base as u64, windows: (base + WINDOWS) as u64 })
+    let outermost_call = crate::callers::begin();
+    Ok(Layout { nodes: base as u64, windows: (base + WINDOWS) as u64, outermost_call })
 }
 
 /// Takes the maps out of the JVM. Woven code then finds no nodes, and counts nothing.

@@ -1,13 +1,13 @@
 //! One run: serves the loader's commands, and undoes everything when the loader goes, however it goes.
 
 use crate::{
-    classes, guarded,
+    callers, classes, guarded,
     jvmti::{Event as JvmEvent, Jvmti, jvmti, with_env},
     lock, memory, probe, threads,
 };
 use anyhow::{Context, Result, bail, ensure};
 use jni::{Env, JavaVM, sys};
-use probe_common::protocol::{Channel, Command, Event, PATIENCE, Reply, SILENCE};
+use probe_common::protocol::{Channel, Command, Event, PATIENCE, Purpose, Reply, SILENCE};
 use serde::{Serialize, de::DeserializeOwned};
 use std::{
     net::Shutdown,
@@ -44,9 +44,14 @@ enum Next {
 /// Holds the JVM, which has run no Java code yet, until the loader is ready.
 pub fn start_with_jvm(socket: UnixStream) -> Result<()> {
     let mut session = Session::begin(socket)?;
-    if matches!(session.serve(None), Next::Resume) && session.is_open {
-        jvmti()?.notify(JvmEvent::VmInit, true)?;
-        *lock(&WAITING) = Some(session);
+    match session.serve(None) {
+        Next::Resume if session.is_open => {
+            jvmti()?.notify(JvmEvent::VmInit, true)?;
+            *lock(&WAITING) = Some(session);
+        }
+        // Its flags and its event socket stay until the JVM exits.
+        Next::Resume => std::mem::forget(session),
+        Next::End => {}
     }
     Ok(())
 }
@@ -66,7 +71,7 @@ pub fn start_in_background(socket: UnixStream) -> Result<()> {
 }
 
 pub fn jvm_dying() -> Result<()> {
-    DYING.store(true, SeqCst);
+    ensure!(!DYING.swap(true, SeqCst), "the loader knows already");
     ask::<()>(&Event::Dying).map(drop)
 }
 
@@ -142,8 +147,8 @@ impl Session {
             let replied = match (command, &mut env) {
                 (Command::Resume, _) => return Next::Resume,
                 (Command::Close, _) => return Next::End,
-                (Command::Open { weaving }, _) => {
-                    let opened = self.open(weaving, descriptors);
+                (Command::Open(purpose), _) => {
+                    let opened = self.open(purpose, descriptors);
                     self.reply(opened)
                 }
                 (Command::SetFlag { address, value }, _) => {
@@ -176,18 +181,24 @@ impl Session {
             Command::Retransform { names } => {
                 self.reply(classes::retransform(env, &names.into_iter().collect()))
             }
-            Command::Threads { live } => self.reply(threads::report(env, live)),
+            Command::Threads { live } => {
+                callers::close_gates();
+                self.reply(threads::report(env, live))
+            }
             Command::Freeze => self.reply(memory::freeze()),
             _ => bail!("handled by the caller"),
         }
     }
 
-    fn open(&mut self, weaving: bool, mut descriptors: Vec<OwnedFd>) -> Result<()> {
+    fn open(&mut self, purpose: Purpose, mut descriptors: Vec<OwnedFd>) -> Result<()> {
         let events = UnixStream::from(descriptors.pop().context("no event socket")?);
         events.set_read_timeout(Some(PATIENCE))?;
         events.set_write_timeout(Some(PATIENCE))?;
         *lock(&EVENTS) = Some((Channel(events), self.commands.0.try_clone()?));
-        let jvmti = Jvmti::open(weaving)?;
+        if purpose == Purpose::Holding {
+            return Ok(());
+        }
+        let jvmti = Jvmti::open(purpose == Purpose::Weaving)?;
         self.is_open = true;
         jvmti.notify(JvmEvent::VmDeath, true)?;
         jvmti.notify(JvmEvent::ThreadEnd, true)

@@ -1,6 +1,7 @@
 //! Gives each Java thread a slot and a tree, and tells the kernel which one each OS thread is running.
 
 use crate::{
+    callers,
     jvmti::{Event, jvmti},
     lock, memory,
 };
@@ -103,7 +104,7 @@ pub fn register(
     };
     retired.pop_if(|&mut spare| spare == root);
     slot.root.set(root);
-    slot.current.set(root);
+    slot.current.set(callers::gate(trees, root));
 
     if let Some(carrier) = carrier_or_claim(trees) {
         carrier.running.set(index + 1);

@@ -1,6 +1,10 @@
 //! Settings, per-thread state and records that pass between the kernel programs and the loader.
 
-use crate::{Shared, shadow::Stack, tree::Position};
+use crate::{
+    Shared,
+    shadow::Stack,
+    tree::{Key, Position},
+};
 use core::sync::atomic::{AtomicU32, AtomicU64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -29,6 +33,8 @@ pub struct TaskOffsets {
     pub tgid: u32,
     pub state: u32,
     pub runtime: u32,
+    pub tls: u32,
+    pub padding: u32,
 }
 
 /// Mapped by the loader, never by the JVM.
@@ -96,6 +102,7 @@ pub struct Thread {
     /// The time of the last method probe, less `off_cpu_ns` then.
     pub probed_ns: u64,
     pub stack: Stack,
+    pub dropped_samples: u64,
 }
 
 /// The first word of each record in the ring buffer.
@@ -107,6 +114,7 @@ pub mod tag {
     pub const DESCRIPTOR: u32 = 5;
     pub const THREAD_NAME: u32 = 6;
     pub const DAEMON_THREAD_NAME: u32 = 7;
+    pub const STACK: u32 = 8;
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -139,4 +147,31 @@ pub struct Text {
     pub length: u64,
     /// Where the bytes are in the JVM, if their page was not resident; otherwise 0.
     pub uncopied_at: u64,
+}
+
+/// How many distinct stacks are counted in the kernel at a time, for each CPU and context.
+pub const STACK_SLOTS: u32 = 1024;
+
+#[repr(C)]
+pub struct StackCount {
+    pub hash: Shared<u64>,
+    pub count: Shared<u64>,
+}
+
+/// A stack that has just taken a slot. Followed by its frames.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct StackHeader {
+    pub tag: u32,
+    pub thread: u32,
+    pub position: Position,
+    /// 0 for a CPU sample; otherwise the woven method that is being called.
+    pub callee: Key,
+    pub outcome: u32,
+    pub frames: u32,
+    pub slot: u32,
+    /// The count of the stack that had the slot before.
+    pub evicted: u64,
+    /// HotSpot's structure for the thread, or 0.
+    pub java_thread: u64,
 }

@@ -16,5 +16,6 @@ pub mod slots;
 #[cfg(test)]
 mod testing;
 pub mod tree;
+pub mod walk;
 
 pub use shared::Shared;

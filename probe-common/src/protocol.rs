@@ -30,8 +30,8 @@ const MAX_DESCRIPTORS: usize = 3;
 
 #[derive(Serialize, Deserialize)]
 pub enum Command {
-    /// Brings the event socket. Nothing that needs JVMTI works before it.
-    Open { weaving: bool },
+    /// Brings the event socket.
+    Open(Purpose),
     /// Sets a `bool` flag of the JVM until the run ends.
     SetFlag { address: u64, value: bool },
     /// Lets a starting JVM go on.
@@ -52,6 +52,14 @@ pub enum Command {
     Freeze,
     /// Undoes everything. Answered with the number of classes that could not be restored, as `u32`.
     Close,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Purpose {
+    /// Only to set flags for good, and to hold the JVM at its exit. This creates no JVMTI environment.
+    Holding,
+    Describing,
+    Weaving,
 }
 
 pub type Reply<T> = Result<T, String>;
@@ -90,6 +98,8 @@ pub struct Constructor {
 pub struct Layout {
     pub nodes: u64,
     pub windows: u64,
+    /// A function that is called with a method's key, for the kernel to walk its callers.
+    pub outermost_call: u64,
 }
 
 /// What the helper and the generated probe class know each other by.

@@ -50,7 +50,7 @@ pub const fn bucket(key: Key) -> usize {
 #[repr(C)]
 pub struct Node {
     pub key: Shared<Key>,
-    /// The next child of the same parent in the same bucket.
+    /// The next child of the same parent in the same bucket. In a root: its gate.
     pub next: Shared<NodeId>,
     /// In a root: the calls that could not be counted. Under a negative key: the calls not yet returned.
     pub calls: Shared<u64>,
@@ -63,6 +63,8 @@ pub mod kind {
     pub const FLAT: u16 = 3;
     /// Part of a tree's index of flat nodes.
     pub const INDEX: u16 = 4;
+    /// Stands in for its parent, a root. Only calls that it has a link for stay on the fast path.
+    pub const GATE: u16 = 5;
 }
 
 /// The rest of a node, in a parallel array.
@@ -72,6 +74,7 @@ pub struct Detail {
     /// The calling context; for a flat node, the root.
     pub parent: Shared<NodeId>,
     /// In a flat node: the caller's key. In a root: the thread's id, or 0 if threads shared the tree.
+    /// In an outermost call: how often its callers were walked.
     pub owner: Shared<i32>,
     pub kind: Shared<u16>,
     /// Set if a return went missing here, so that a callee may have been given the wrong caller.
@@ -147,6 +150,13 @@ pub trait Arena {
             return Some(retired);
         }
         allocate(self, kind::ROOT, 0, NodeId::NONE, thread as i32)
+    }
+
+    #[inline(always)]
+    fn new_gate(&self, root: NodeId) -> Option<NodeId> {
+        let gate = allocate(self, kind::GATE, 0, root, 0)?;
+        self.node(root)?.next.set(gate);
+        Some(gate)
     }
 
     /// The node for calls of `key` from `parent`, if there is one.

@@ -2,9 +2,11 @@
 
 #![no_std]
 
+mod callers;
 mod maps;
 mod methods;
 mod scheduler;
+mod stacks;
 mod thread;
 mod timer;
 mod usdt;

@@ -23,7 +23,7 @@ pub static CONFIG: Config = Config {
     verbose: 0,
     only_entry_site: 0,
     only_return_site: 0,
-    task: TaskOffsets { pid: 0, tgid: 0, state: 0, runtime: 0 },
+    task: TaskOffsets { pid: 0, tgid: 0, state: 0, runtime: 0, tls: 0, padding: 0 },
 };
 
 /// Reads a field of [`CONFIG`], which the loader rewrites behind the compiler's back.
@@ -52,7 +52,7 @@ pub static SLOTS: Array<Slot> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 static FRAMES: Array<Frame> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 /// Time in flat nodes, by the context that led to them.
 #[map]
-static CUT_TIMES: HashMap<Position, Times> = HashMap::with_max_entries(32_768, 0);
+static CUT_TIMES: HashMap<Position, Times> = HashMap::with_max_entries(1, 0);
 #[map]
 pub static RECORDS: RingBuf = RingBuf::with_byte_size(8 << 20, 0);
 
@@ -66,7 +66,12 @@ pub struct Run(pub &'static Control);
 impl Run {
     #[inline(always)]
     pub fn current() -> Option<Self> {
-        CONTROL.get(0).filter(|control| control.running.get() != 0).map(Self)
+        Self::current_or_starting().filter(|run| run.0.running.get() != 0)
+    }
+
+    #[inline(always)]
+    pub fn current_or_starting() -> Option<Self> {
+        CONTROL.get(0).map(Self)
     }
 
     #[inline(always)]

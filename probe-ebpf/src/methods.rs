@@ -16,7 +16,6 @@ use probe_common::{
     kernel::{Loss, Thread, tag},
     operand::{RBP, RSP},
     shadow::{Frames, Stack, Symbols},
-    slots::SLOTS,
     tree::{Key, peek},
 };
 
@@ -35,7 +34,7 @@ static GENERATIONS: Array<AtomicU32> = Array::with_max_entries(1 << 16, 0);
 
 /// The base frames of ended threads.
 #[map]
-static RETIRED: Queue<u32> = Queue::with_max_entries(SLOTS, 0);
+static RETIRED: Queue<u32> = Queue::with_max_entries(1, 0);
 
 /// Arguments: thread id, then address and length of the class name, method name and descriptor.
 #[uprobe]

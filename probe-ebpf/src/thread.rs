@@ -67,7 +67,7 @@ impl Run {
         if tgid != self.0.tgid.get() || tgid == 0 {
             return None;
         }
-        let thread = self.thread(ids as u32, Task::current)?;
+        let thread = self.thread(ids as u32, None)?;
         if thread.inner_tid == 0 {
             thread.inner_tid = inner_ids().map_or(0, |ids| ids.pid);
         }
@@ -81,11 +81,12 @@ impl Run {
         if tgid != self.0.tgid.get() || tgid == 0 {
             return None;
         }
-        self.thread(task.field(config!(task.pid)), || task)
+        self.thread(task.field(config!(task.pid)), Some(task))
     }
 
+    /// `task` is `None` for the current one.
     #[inline(always)]
-    fn thread(&self, tid: u32, task: impl FnOnce() -> Task) -> Option<&'static mut Thread> {
+    fn thread(&self, tid: u32, task: Option<Task>) -> Option<&'static mut Thread> {
         let entry = entry_of(tid).or_else(|| {
             let is_claimed =
                 |entry: &&ThreadEntry| entry.owner.compare_exchange(0, tid, SeqCst, SeqCst).is_ok();
@@ -95,7 +96,8 @@ impl Run {
                 self.lose(Loss::ThreadTableFull, 1);
                 return None;
             };
-            let (serial, runtime_ns) = (self.0.threads.fetch_add(1, SeqCst), task().runtime_ns());
+            let (serial, runtime_ns) =
+                (self.0.threads.fetch_add(1, SeqCst), task.unwrap_or(Task::current()).runtime_ns());
             let first_seen_ns = now_ns();
             entry.thread.set(Thread {
                 serial,

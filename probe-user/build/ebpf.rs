@@ -15,11 +15,21 @@ const HOST_ATTRIBUTES: [&str; 4] = ["\"target-", "\"probe-stack", "uwtable", "no
 pub fn link(host_ir: &str, object: &Path) -> Result<()> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let ir: String = declare_log_map(host_ir)?.lines().map(|line| retarget(line) + "\n").collect();
+    let exports: Vec<_> = ir.lines().filter_map(exported_name).collect();
+    let optimized = object.with_extension("ll");
+    run_linker(&ir, &exports, OptLevel::Aggressive, OutputType::LlvmAssembly, &optimized)?;
+    let defined: String =
+        fs::read_to_string(&optimized)?.lines().map(|line| define_values(line) + "\n").collect();
+    run_linker(&defined, &exports, OptLevel::No, OutputType::Object, object)?;
+    reject_unloadable(&fs::read(object)?)
+}
+
+fn run_linker(ir: &str, exports: &[&str], optimize: OptLevel, form: OutputType, output: &Path) -> Result<()> {
     let linker = Linker::new(LinkerOptions {
         target: Some(c"bpfel".into()),
         cpu: Cpu::V3,
         cpu_features: c"".into(),
-        optimize: OptLevel::Aggressive,
+        optimize,
         unroll_loops: false,
         ignore_inline_never: false,
         llvm_args: vec![],
@@ -28,10 +38,22 @@ pub fn link(host_ir: &str, object: &Path) -> Result<()> {
         btf: true,
         allow_bpf_trap: false,
     });
-    let input = LinkerInput::new_from_buffer("probes", ir.as_bytes());
-    linker.link_to_file([input], object, OutputType::Object, ir.lines().filter_map(exported_name))?;
+    linker.link_to_file(
+        [LinkerInput::new_from_buffer("probes", ir.as_bytes())],
+        output,
+        form,
+        exports.iter().copied(),
+    )?;
     ensure!(!linker.has_errors(), "LLVM could not compile the kernel programs; its log is above");
-    reject_unloadable(&fs::read(object)?)
+    Ok(())
+}
+
+/// The payload of a `None` is undefined, and LLVM may copy it from a register that the verifier forbids to read.
+fn define_values(line: &str) -> String {
+    if !line.contains(" = phi ") {
+        return line.into();
+    }
+    line.replace("[ undef,", "[ zeroinitializer,").replace("[ poison,", "[ zeroinitializer,")
 }
 
 /// aya-log marks its ring buffer as a map only when it is compiled for the eBPF target.

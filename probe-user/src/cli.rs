@@ -13,6 +13,7 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
     group = ArgGroup::new("jvm").required(true),
     override_usage = "jvmprobe --pid PID [OPTIONS]\n       jvmprobe [OPTIONS] -- java ARGS...",
     after_help = "Examples:
+  sudo jvmprobe --pid 1234 -d 30s
   sudo jvmprobe --pid 1234 --trace 'com.acme.*' -d 10s
   sudo jvmprobe --pid 1234 --trace OrderService --focus OrderService::place
   sudo jvmprobe --trace 'com.acme.*' -o run.json -- java -jar app.jar"
@@ -45,6 +46,10 @@ pub struct Options {
     /// The most that tracing may cost; no limit is enforced, so only "off" is accepted
     #[arg(long, value_name = "off", value_parser = ["off"], ignore_case = true, hide_possible_values = true)]
     pub budget: Option<String>,
+
+    /// CPU samples a second, on each CPU [default: 100; 500 with --trace; 2000 with method probes]
+    #[arg(long, value_name = "HZ", value_parser = value_parser!(u32).range(1..=10_000))]
+    pub rate: Option<u32>,
 
     /// Room for distinct call paths, at 96 bytes each
     #[arg(long, value_name = "N", default_value_t = 1 << 19, value_parser = value_parser!(u32).range(16..=i64::from(MAX_CAPACITY)))]

@@ -28,7 +28,11 @@ async fn main() -> ExitCode {
     let options = cli::Options::parse();
     let level = if options.verbose { LevelFilter::Debug } else { LevelFilter::Off };
     let mut logger = env_logger::Builder::new();
-    logger.filter_module("jvmprobe", level).filter_module("probe_ebpf", level).init();
+    logger
+        .filter_module("aya", level.min(LevelFilter::Warn))
+        .filter_module("jvmprobe", level)
+        .filter_module("probe_ebpf", level)
+        .init();
     match run::run(&options).await {
         Ok(status) => status.into(),
         Err(error) => {

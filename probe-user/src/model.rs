@@ -1,6 +1,6 @@
 //! A profile, as plain data. Every output is made from this alone.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// Indices into [`Profile::methods`], [`Profile::contexts`] and [`Profile::threads`].
 pub type MethodId = u32;
@@ -17,6 +17,16 @@ pub struct Profile {
     /// A parent always comes before its children.
     pub contexts: Vec<Context>,
     pub threads: Vec<Thread>,
+    /// CPU time by a method and its line, callees left out.
+    pub lines: BTreeMap<(MethodId, u32), f64>,
+    /// Caller, callee, and a line on which the one was seen to call the other.
+    pub call_sites: BTreeSet<(MethodId, MethodId, u32)>,
+    /// By an outermost traced method and its caller; `None` is the start of a thread.
+    pub entries: BTreeMap<(MethodId, Option<MethodId>), Entry>,
+    /// `None` for a source that walks no stacks.
+    pub walks: Option<Walks>,
+    /// Whether CPU time was placed among inlined methods by the nearest safepoint only.
+    pub is_approximate: bool,
     /// How many methods had probes put in.
     pub woven: Option<u32>,
     pub skipped: Vec<Skipped>,
@@ -28,8 +38,9 @@ pub struct Profile {
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Source {
-    Usdt,
     #[default]
+    Sample,
+    Usdt,
     Weave,
 }
 
@@ -38,16 +49,34 @@ pub struct Jvm {
     pub pid: u32,
     pub version: Option<String>,
     pub command: Vec<String>,
+    /// Whether jvmprobe started it.
+    pub was_started: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Kind {
+    #[default]
+    Java,
+    /// Code that the JVM generated, for no one method.
+    Stub,
+    Native,
+    Kernel,
+    /// Stands for frames that are not known, and says why.
+    Marker,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Method {
+    pub kind: Kind,
+    /// For native code, its library.
     pub class: String,
     pub name: String,
     pub descriptor: String,
     pub loader: Option<String>,
     pub source_file: Option<String>,
     pub line: Option<u32>,
+    /// False for a method that was only seen in stacks, and so has no counts and no wall time.
+    pub traced: bool,
     /// Whether some of its calls may not have been counted.
     pub partial: bool,
 }
@@ -104,6 +133,21 @@ impl std::ops::AddAssign for Cpu {
     }
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct Entry {
+    /// Those whose stack was walked, which may be fewer than were made.
+    pub calls: u64,
+    pub cpu: Cpu,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Walks {
+    pub samples: u64,
+    /// Samples on threads that had Java frames, and those of them walked to the first such frame.
+    pub java: u64,
+    pub whole: u64,
+}
+
 #[derive(Clone, Default)]
 pub struct Thread {
     pub tid: u32,
@@ -129,7 +173,7 @@ pub struct Overhead {
     pub loader_ns: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Lost {
     UncountedCalls,
     CallsWithoutPath,
@@ -139,7 +183,14 @@ pub enum Lost {
     SkippedMethods,
     DroppedRecords,
     UntrackedThreadEvents,
-    UnplacedSamples,
+    CutStacks,
+    ShortenedStacks,
+    FreedCode,
+    WalkUnreadable,
+    WalkUnknownCode,
+    WalkInterpreter,
+    WalkTopFrame,
+    WalkNoAnchor,
     UnrestoredClasses,
 }
 
@@ -152,7 +203,7 @@ impl Lost {
             }
             Self::CallsWithoutPath => (
                 "calls_without_path",
-                "calls counted without their whole path, so totals run low (see --max-contexts)",
+                "calls counted without their whole path, so wall times run low (see --max-contexts)",
             ),
             Self::MissingReturns => {
                 ("repaired_missing_returns", "calls whose return the JVM never reported; stack repaired")
@@ -168,7 +219,26 @@ impl Lost {
                 ("dropped_records", "samples, names or thread ends dropped from a full buffer")
             }
             Self::UntrackedThreadEvents => ("untracked_thread_events", "events on threads beyond the limit"),
-            Self::UnplacedSamples => ("unplaced_samples", "CPU samples not placed among inlined methods"),
+            Self::CutStacks => ("cut_stacks", "samples whose stack was too deep, and lacks its outer frames"),
+            Self::ShortenedStacks => {
+                ("shortened_stacks", "samples charged to a caller, as the table of stacks was full")
+            }
+            Self::FreedCode => {
+                ("freed_code", "samples with a frame whose code was freed before it could be named")
+            }
+            Self::WalkUnreadable => ("broken_walks_unreadable", "stack walks that met unreadable memory"),
+            Self::WalkUnknownCode => {
+                ("broken_walks_unknown_code", "stack walks that met an unknown return address")
+            }
+            Self::WalkInterpreter => {
+                ("broken_walks_interpreter", "stack walks that met a bad interpreted frame")
+            }
+            Self::WalkTopFrame => {
+                ("broken_walks_top_frame", "stack walks that found no caller of the top frame")
+            }
+            Self::WalkNoAnchor => {
+                ("broken_walks_no_anchor", "stack walks that found no way from native code to Java")
+            }
             Self::UnrestoredClasses => {
                 ("unrestored_classes", "classes that keep their idle probes until the JVM exits")
             }
@@ -182,6 +252,15 @@ impl Profile {
             let total = self.lost.entry(what).or_default();
             *total = total.saturating_add(count);
         }
+    }
+
+    pub fn call_lines(&self, caller: MethodId, callee: MethodId) -> impl Iterator<Item = u32> {
+        self.call_sites.range((caller, callee, 0)..=(caller, callee, u32::MAX)).map(|&(_, _, line)| line)
+    }
+
+    pub fn hottest_line(&self, method: MethodId) -> Option<u32> {
+        let lines = self.lines.range((method, 0)..=(method, u32::MAX));
+        lines.max_by(|a, b| a.1.total_cmp(b.1)).map(|(&(_, line), _)| line)
     }
 
     /// Whether exits by exception were told from returns.

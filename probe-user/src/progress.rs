@@ -21,7 +21,7 @@ impl Progress {
         Self { terminal: Term::stderr(), started: Instant::now(), limit, drawn: None }
     }
 
-    pub fn update(&mut self, calls: impl FnOnce() -> u64) {
+    pub fn update(&mut self, gathered: impl FnOnce() -> (u64, &'static str)) {
         if !self.terminal.is_term()
             || console::is_dumb()
             || self.drawn.is_some_and(|(at, _)| at.elapsed() < REDRAW)
@@ -37,8 +37,9 @@ impl Progress {
         let limit =
             self.limit.map(|limit| format!(" of {}", humantime::format_duration(limit))).unwrap_or_default();
         let elapsed = humantime::format_duration(Duration::from_secs(self.started.elapsed().as_secs()));
+        let (count, things) = gathered();
         let line =
-            format!("jvmprobe: {elapsed}{limit}, {} calls; Ctrl-C for the report", units::count(calls()));
+            format!("jvmprobe: {elapsed}{limit}, {} {things}; Ctrl-C for the report", units::count(count));
         let line = console::truncate_str(&line, usize::from(columns).saturating_sub(1), "");
         let _ = self.terminal.write_str(&format!("\x1b7\x1b[{rows};1H\x1b[2K{line}\x1b8"));
         self.drawn = Some((Instant::now(), rows));

@@ -70,9 +70,9 @@ fn start<'a>(
     options: &Options,
 ) -> Result<Capture<'a>> {
     let selection = Selection { include: options.trace.clone(), exclude: options.exclude.clone() };
-    let plan = Plan::new(&jvm, selection, options.max_contexts)?;
+    let plan = Plan::new(&jvm, selection, options.max_contexts, options.rate)?;
     let is_starting = waiting.is_some();
-    let capture = Capture::start(target, jvm, &plan, waiting)?;
+    let mut capture = Capture::start(target, jvm, &plan, waiting)?;
 
     let until = match options.duration {
         Some(duration) => format!("for {}", humantime::format_duration(duration)),
@@ -112,7 +112,7 @@ async fn trace(
                 if !capture.poll() || target.exits_within(Duration::ZERO) {
                     break;
                 }
-                progress.update(|| capture.calls());
+                progress.update(|| capture.progress());
             }
         }
     }

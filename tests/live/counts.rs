@@ -15,6 +15,7 @@ cases! {
     edges_outlast_the_room_for_paths on OLD_AND_NEW,
     counted_plus_lost_is_the_total on ONE,
     one_class_in_unloaded_loaders on ALL,
+    untraced_callers_and_callees on ALL,
     virtual_threads on WITH_VIRTUAL_THREADS,
 }
 
@@ -86,9 +87,9 @@ fn weaving_a_warm_jvm(jdk: &Jdk) -> Result<()> {
         let report = jvm.trace(&["--trace", "Counts*", "--budget", "off"])?;
         assert_counts(&report, HOT);
         assert_described(&report);
-        assert_callers(&report, "Counts.work", &[("", 1)]);
+        assert_callers(&report, "Counts.work", &[("Script.run", 1)]);
         assert_eq!(
-            report.json["lost"].as_object().unwrap().keys().find(|reason| *reason != "unplaced_samples"),
+            report.json["lost"].as_object().unwrap().keys().find(|reason| reason.contains("calls")),
             None
         );
         assert_eq!(report.thread("main")["group"], "main");
@@ -101,6 +102,7 @@ fn weaving_a_started_jvm(jdk: &Jdk) -> Result<()> {
     let report = launch(&["--trace", "Counts*"], &counts(jdk, &["-Xcheck:jni"], HOT))?;
     assert_counts(&report, HOT);
     assert_callers(&report, "Counts.work", &[("Counts.main", 1)]);
+    assert_callers(&report, "Counts.main", &[("", 1)]);
     // JDK 8's own launcher gets a warning.
     let mut untraced = Running::spawn(&mut counts(jdk, &["-Xcheck:jni"], HOT))?;
     untraced.send_line()?;
@@ -128,7 +130,7 @@ fn both_sources_agree(jdk: &Jdk) -> Result<()> {
     assert_counts(&probed, COLD);
     assert_described(&probed);
     assert_eq!(probed.lost("repaired_missing_returns"), 0);
-    for method in woven.list("methods") {
+    for method in woven.traced() {
         let [class, name, descriptor] =
             ["class", "name", "descriptor"].map(|field| method[field].as_str().unwrap());
         assert_eq!(probed.method(&format!("{class}.{name}{descriptor}"))["calls"], method["calls"], "{name}");
@@ -212,7 +214,7 @@ fn edges_outlast_the_room_for_paths(jdk: &Jdk) -> Result<()> {
 fn counted_plus_lost_is_the_total(jdk: &Jdk) -> Result<()> {
     let mut jvm = Jvm::start(&mut counts(jdk, &[], COLD))?;
     let report = jvm.trace(&["--trace", "Counts*", "--max-contexts", "16"])?;
-    let counted: u64 = report.list("methods").iter().map(|method| method["calls"].as_u64().unwrap()).sum();
+    let counted: u64 = report.traced().map(|method| method["calls"].as_u64().unwrap()).sum();
     let workers = 3 * (2 + 2 * 1000);
     let hot_loop = 1 + COLD / 4 * (3 + 3);
     let recursion = (2 * 987 - 1) + 101 + 5001;
@@ -221,7 +223,7 @@ fn counted_plus_lost_is_the_total(jdk: &Jdk) -> Result<()> {
         counted + report.lost("uncounted_calls"),
         1 + workers + hot_loop + recursion + failing + 201 + 1
     );
-    assert!(report.list("methods").iter().all(|method| method["partial"] == true));
+    assert!(report.traced().all(|method| method["partial"] == true));
     jvm.finish().map(drop)
 }
 
@@ -236,11 +238,38 @@ fn one_class_in_unloaded_loaders(jdk: &Jdk) -> Result<()> {
     Ok(())
 }
 
+fn untraced_callers_and_callees(jdk: &Jdk) -> Result<()> {
+    let mut jvm = Jvm::start(&mut counts(jdk, &[], 20 * HOT))?;
+    let report =
+        jvm.trace(&["--trace", "Counts.tidy,Counts.recover,Counts.odd,Counts.loop,Counts.lambda*"])?;
+    assert_callers(&report, "Counts.loop", &[("Counts.work", 1)]);
+    assert_callers(&report, "Counts.lambda$lambdas$0", &[("Counts.lambdas", 100)]);
+    assert_callers(&report, "Counts.odd", &[("Counts.even", 1), ("Counts.odd", 49)]);
+    assert!(report.edges_to("Counts.loop").all(|edge| edge["exact"] == true));
+    assert!(report.method("Counts.work")["calls"].is_null());
+
+    // Too frequent to walk them all.
+    let callers = report.callers("Counts.tidy");
+    assert!(
+        callers["Counts.relay"] >= 2000 && callers.len() == 2 && callers.values().sum::<u64>() == 20_000,
+        "{callers:?}"
+    );
+    assert!(report.edges_to("Counts.tidy").all(|edge| edge["exact"] == false));
+
+    let below = report.number("Counts.pair", "total_cpu_ns");
+    assert!(
+        report.method("Counts.pair")["calls"].is_null()
+            && below > 0
+            && below < report.number("Counts.loop", "total_cpu_ns")
+    );
+    jvm.finish().map(drop)
+}
+
 fn virtual_threads(jdk: &Jdk) -> Result<()> {
     let mut jvm = Jvm::start(jdk.java().arg("Virtual"))?;
     // Far too little room for a tree each.
     let report = jvm.trace(&["--trace", "Virtual", "--exclude", "*.lambda*", "--max-contexts", "8000"])?;
-    assert_callers(&report, "Virtual.task", &[("", 20_000)]);
+    assert_eq!(report.number("Virtual.task", "calls"), 20_000);
     for step in ["Virtual.before", "Virtual.pause", "Virtual.after"] {
         assert_callers(&report, step, &[("Virtual.task", 20_000)]);
     }

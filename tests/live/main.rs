@@ -3,6 +3,7 @@
 mod command_line;
 mod counts;
 mod safety;
+mod sampling;
 mod times;
 
 use anyhow::Result;
@@ -30,7 +31,7 @@ macro_rules! cases {
 use cases;
 
 fn main() {
-    let cases = [counts::CASES, times::CASES, safety::CASES, command_line::CASES].concat();
+    let cases = [counts::CASES, times::CASES, sampling::CASES, safety::CASES, command_line::CASES].concat();
     let trials = cases.into_iter().flat_map(|(name, versions, test)| {
         versions.iter().map(move |&version| {
             let run = move || {

@@ -154,6 +154,15 @@ fn a_jvm_in_its_own_namespaces(jdk: &Jdk) -> Result<()> {
     jvm.play()?;
     let report = tracer.stop()?;
     assert_counts(&report, 4000);
+    let sampled = Tracer::attach(pid, &["--rate", "5000"])?;
+    jvm.play()?;
+    assert!(
+        sampled
+            .stop()?
+            .list("methods")
+            .iter()
+            .any(|method| method["class"] == "libjvm.so" && method["name"] != "[unknown]")
+    );
     assert!(fs::exists(format!("/proc/{pid}/task/{}", report.thread("main")["tid"]))?);
     for folder in ["tmp", "dev/shm"] {
         for entry in fs::read_dir(format!("/proc/{pid}/root/{folder}"))? {

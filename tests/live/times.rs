@@ -19,8 +19,8 @@ fn trace_times(jdk: &Jdk, flags: &[&str], options: &[&str], tolerance: f64) -> R
     let figure = |method: &str, field| report.number(&format!("Times.{method}"), field) as f64;
 
     for method in ["heavy", "light"] {
-        let allowed = tolerance * fact(method) + figure(method, "self_cpu_margin_ns");
-        assert_near(method, figure(method, "self_cpu_ns"), fact(method), allowed);
+        let allowed = tolerance * fact(method) + figure(method, "total_cpu_margin_ns");
+        assert_near(method, figure(method, "total_cpu_ns"), fact(method), allowed);
     }
     assert_near("the sleep's wall time", figure("nap", "wall_ns"), fact("nap"), 0.05 * fact("nap"));
     assert_near("the sleep's CPU time", figure("nap", "total_cpu_ns"), 0.0, 0.02 * fact("nap"));
@@ -46,7 +46,7 @@ fn measured_cpu_agrees_with_the_jvm(jdk: &Jdk) -> Result<()> {
 
 fn inlined_methods_keep_their_cpu(jdk: &Jdk) -> Result<()> {
     let mut jvm = Jvm::start(jdk.java().arg("Split"))?;
-    let report = jvm.trace(&["--trace", "Split", "--exclude", "*.lambda*"])?;
+    let report = jvm.trace(&["--trace", "Split", "--exclude", "*.lambda*", "--rate", "2000"])?;
     let all = report.number("Split.batch", "total_cpu_ns") as f64;
     for (method, share) in [("Split.sixty", 0.6), ("Split.thirty", 0.3), ("Split.ten", 0.1)] {
         assert_near(method, report.number(method, "self_cpu_ns") as f64 / all, share, 0.05);

@@ -49,13 +49,36 @@ impl Report {
         self.method(method)[field].as_u64().unwrap_or_else(|| panic!("{method} has no {field}"))
     }
 
+    /// The methods whose calls were counted.
+    pub fn traced(&self) -> impl Iterator<Item = &Value> {
+        self.list("methods").iter().filter(|method| !method["calls"].is_null())
+    }
+
+    /// "" for a null id.
+    pub fn name(&self, id: &Value) -> String {
+        let method = id.as_u64().map(|id| &self.json["methods"][id as usize]);
+        method
+            .map(|method| format!("{}.{}", text(&method["class"]), text(&method["name"])))
+            .unwrap_or_default()
+    }
+
+    pub fn edges_to(&self, callee: &str) -> impl Iterator<Item = &Value> {
+        let id = &self.method(callee)["id"];
+        self.list("edges").iter().filter(move |edge| edge["callee"] == *id)
+    }
+
+    /// The share of Java samples that were walked to the start of their thread.
+    pub fn whole_share(&self) -> f64 {
+        let [whole, all] = ["whole_java_samples", "java_samples"]
+            .map(|key| self.json["sampling"][key].as_f64().unwrap_or(0.0));
+        whole / all
+    }
+
     /// The calls from each caller; "" stands for none.
     pub fn callers(&self, callee: &str) -> BTreeMap<String, u64> {
-        let (id, mut callers) = (&self.method(callee)["id"], BTreeMap::new());
-        for edge in self.list("edges").iter().filter(|edge| edge["callee"] == *id) {
-            let caller = edge["caller"].as_u64().map(|id| &self.json["methods"][id as usize]);
-            let name = caller.map(|caller| format!("{}.{}", text(&caller["class"]), text(&caller["name"])));
-            *callers.entry(name.unwrap_or_default()).or_default() += edge["calls"].as_u64().unwrap_or(0);
+        let mut callers = BTreeMap::new();
+        for edge in self.edges_to(callee) {
+            *callers.entry(self.name(&edge["caller"])).or_default() += edge["calls"].as_u64().unwrap_or(0);
         }
         callers
     }

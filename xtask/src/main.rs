@@ -2,7 +2,7 @@
 
 mod bench;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use jvmprobe_tests::{
     H2_JAR, Jdk, Running, jvmprobe,
@@ -18,11 +18,11 @@ use std::{
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Start a sample JVM, attach to it, and print the report
+    /// Start a sample JVM, attach to it, and print a sampled and a counted report
     Demo,
     /// Run the unit tests, and the live tests on five JDKs
     Test {
-        /// Run only the live tests that have this in their name
+        /// Run only the tests that have this in their name
         filter: Option<String>,
     },
     /// Measure jvmprobe beside JFR, bpftrace and async-profiler
@@ -59,15 +59,11 @@ fn demo() -> Result<()> {
     for _ in 0..3 {
         jvm.next_line()?.with_context(|| format!("the JVM ended:\n{}", jvm.text()))?;
     }
-    eprintln!("$ sudo jvmprobe --pid {} --trace 'org.h2.*' -d 10s", jvm.pid());
-    run(setup::as_root(jvmprobe()).args([
-        "--pid",
-        &jvm.pid().to_string(),
-        "--trace",
-        "org.h2.*",
-        "-d",
-        "10s",
-    ]))
+    for (shown, options) in [("", &[][..]), (" --trace 'org.h2.*'", &["--trace", "org.h2.*"])] {
+        eprintln!("\n$ sudo jvmprobe --pid {} -d 10s{shown}", jvm.pid());
+        run(setup::as_root(jvmprobe()).args(["--pid", &jvm.pid().to_string(), "-d", "10s"]).args(options))?;
+    }
+    Ok(())
 }
 
 fn test(filter: Option<String>) -> Result<()> {
@@ -76,22 +72,19 @@ fn test(filter: Option<String>) -> Result<()> {
         setup::jdk(version)?;
     }
     setup::jdk(21)?.compile(21)?;
-    if filter.is_none() {
-        run(cargo().args(["test", "--locked", "--package", "probe-common", "--package", "jvmprobe"]))?;
-    }
 
-    // Only the test binary runs as root, so that the build's files stay the user's.
-    let build = [
-        "test",
-        "--release",
-        "--locked",
-        "--package",
-        "jvmprobe-tests",
-        "--no-run",
-        "--message-format=json-render-diagnostics",
-    ];
-    let messages = cargo().args(build).stderr(Stdio::inherit()).output()?.stdout;
-    let messages = serde_json::Deserializer::from_slice(&messages).into_iter::<Value>();
-    let binary = messages.flatten().find_map(|message| Some(message["executable"].as_str()?.to_owned()));
-    run(setup::as_root(binary.context("the live tests did not compile")?).args(filter))
+    // Only the test binaries run as root, so that the build's files stay the user's.
+    let packages = ["probe-common", "jvmprobe", "jvmprobe-tests"].map(|package| ["--package", package]);
+    let mut build = cargo();
+    build
+        .args(["test", "--release", "--locked", "--no-run", "--message-format=json-render-diagnostics"])
+        .args(packages.as_flattened());
+    let built = build.stderr(Stdio::inherit()).output()?;
+    ensure!(built.status.success(), "the tests did not compile");
+    for message in serde_json::Deserializer::from_slice(&built.stdout).into_iter::<Value>().flatten() {
+        if let Some(binary) = message["executable"].as_str().filter(|_| message["profile"]["test"] == true) {
+            run(setup::as_root(binary).args(&filter))?;
+        }
+    }
+    Ok(())
 }

@@ -1,10 +1,13 @@
 //! Sums a profile's contexts into methods, edges and one call tree.
 
+mod advice;
+mod entries;
 mod tree;
 
+pub use advice::hottest_own_methods;
 pub use tree::{Branch, CallTree};
 
-use crate::model::{Context, Cpu, MethodId, Profile};
+use crate::model::{Context, Cpu, Method, MethodId, Profile};
 use rustc_hash::FxHashMap;
 
 /// CPU and off-CPU time, callees included.
@@ -33,6 +36,8 @@ pub struct MethodFigures {
     pub throws: u64,
     pub self_cpu: Cpu,
     pub probes_ns: f64,
+    /// False for a method that is known only as the caller of traced ones.
+    pub has_times: bool,
     pub total: Total,
 }
 
@@ -40,8 +45,10 @@ pub struct MethodFigures {
 pub struct Edge {
     pub caller: Option<MethodId>,
     pub callee: MethodId,
-    pub calls: u64,
+    /// `None` if the callee is not traced.
+    pub calls: Option<u64>,
     pub total: Total,
+    pub has_wall: bool,
     pub exact: bool,
 }
 
@@ -95,6 +102,7 @@ impl<'a> Analysis<'a> {
             method.calls = method.calls.saturating_add(context.calls);
             method.throws = method.throws.saturating_add(context.throws);
             method.self_cpu += context.cpu;
+            method.has_times = true;
             method.probes_ns += context.probes_ns;
             if open(&mut open_methods[context.method as usize]) {
                 method.total += totals[index];
@@ -104,15 +112,23 @@ impl<'a> Analysis<'a> {
             let id = (!context.after_gap).then(|| {
                 let (caller, callee) = (parent.map(|parent| parent.method), context.method);
                 *edge_ids.entry((caller, callee)).or_insert_with(|| {
-                    let exact = !profile.methods[callee as usize].partial;
-                    analysis.edges.push(Edge { caller, callee, calls: 0, total: Total::default(), exact });
+                    let Method { traced, partial, .. } = profile.methods[callee as usize];
+                    let (calls, exact) = (traced.then_some(0), traced && !partial);
+                    analysis.edges.push(Edge {
+                        caller,
+                        callee,
+                        calls,
+                        total: Total::default(),
+                        has_wall: traced,
+                        exact,
+                    });
                     open_edges.push(0);
                     open_edges.len() - 1
                 })
             });
             if let Some(id) = id {
                 let edge = &mut analysis.edges[id];
-                edge.calls = edge.calls.saturating_add(context.calls);
+                edge.calls = edge.calls.map(|calls| calls.saturating_add(context.calls));
                 edge.exact &= !parent.is_some_and(|parent| parent.repaired);
                 if open(&mut open_edges[id]) {
                     edge.total += totals[index];
@@ -121,7 +137,7 @@ impl<'a> Analysis<'a> {
             path.push((index, id));
             next = heads[index];
         }
-        analysis.edges.sort_by_key(|edge| (edge.caller, edge.callee));
+        analysis.split_entries();
         analysis
     }
 
@@ -129,7 +145,7 @@ impl<'a> Analysis<'a> {
         self.methods.iter().fold(0, |sum, method| sum.saturating_add(method.calls))
     }
 
-    /// CPU time inside traced methods.
+    /// CPU time in all contexts.
     pub fn traced_cpu_ns(&self) -> f64 {
         self.methods.iter().map(|method| method.self_cpu.ns).sum()
     }
@@ -144,7 +160,6 @@ fn open(depth: &mut u32) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Method;
     use proptest::prelude::*;
 
     proptest! {
@@ -161,7 +176,7 @@ mod tests {
                 cpu: Cpu { ns: ns.into(), variance: 0.0 },
                 ..Context::default()
             }).collect();
-            let profile = Profile { methods: vec![Method::default(); 4], contexts, ..Profile::default() };
+            let profile = Profile { methods: vec![Method { traced: true, ..Method::default() }; 4], contexts, ..Profile::default() };
             let parent = |context: &&Context| context.parent.map(|parent| &profile.contexts[parent as usize]);
             let time_where = |holds: &dyn Fn(&Context) -> bool| {
                 let stacks = profile.contexts.iter().filter(|&top| std::iter::successors(Some(top), parent).any(holds));
@@ -177,7 +192,7 @@ mod tests {
                     !context.after_gap && (parent(&context).map(|caller| caller.method), context.method) == (edge.caller, edge.callee)
                 };
                 prop_assert_eq!(edge.total.cpu.ns, time_where(&is_edge));
-                prop_assert_eq!(edge.calls as usize, profile.contexts.iter().filter(|context| is_edge(context)).count());
+                prop_assert_eq!(edge.calls.unwrap() as usize, profile.contexts.iter().filter(|context| is_edge(context)).count());
             }
             let tree = CallTree::of(&profile);
             prop_assert_eq!(tree.branches[0].total.cpu.ns, time_where(&|_| true));

@@ -19,7 +19,7 @@ pub fn task_offsets() -> Result<TaskOffsets> {
     });
     let offset = |path: &[&str]| {
         task.as_ref().and_then(|task| find(&btf, task, path)).with_context(|| {
-            format!("this kernel's task_struct has no {}; jvmprobe needs Linux 5.15 or later", path.join("."))
+            format!("this kernel's task_struct has no {}; jvmprobe needs Linux 5.17 or later", path.join("."))
         })
     };
     Ok(TaskOffsets {
@@ -27,6 +27,8 @@ pub fn task_offsets() -> Result<TaskOffsets> {
         tgid: offset(&["tgid"])?,
         state: offset(&["__state"])?,
         runtime: offset(&["se", "sum_exec_runtime"])?,
+        tls: offset(&["thread", "fsbase"])?,
+        padding: 0,
     })
 }
 

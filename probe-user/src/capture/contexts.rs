@@ -1,16 +1,16 @@
 //! Turns the nodes in the kernel's maps into the model's contexts. The JVM may have written anything there.
 
-use super::samples::Spot;
-use crate::model::{Context, ContextId, Cpu, Lost, Method, Profile, ThreadId};
+use super::{samples::Spot, stacks::Step};
+use crate::model::{Context, ContextId, Cpu, Entry, Lost, Method, Profile, ThreadId};
 use probe_common::{
     mapped::Trees,
     tree::{Arena, Key, NodeId, Position, kind},
 };
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::{collections::BTreeMap, sync::atomic::Ordering::SeqCst};
 
 /// Where time was spent.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Place {
     /// The last node whose whole path is known.
     pub node: NodeId,
@@ -31,14 +31,9 @@ impl Place {
         }
     }
 
-    /// The same place, given that the stack really ends in these one or two methods.
-    pub fn ending_in(self, last: &[Key]) -> Self {
-        let beyond = match (last, self.beyond) {
-            (&[caller, callee], _) => Some((caller, callee)),
-            (&[callee], known) if known.is_none_or(|(_, known)| known != callee) => Some((0, callee)),
-            _ => self.beyond,
-        };
-        Self { beyond, ..self }
+    /// Whether the thread is in no traced method.
+    pub fn is_outside(self, trees: &Trees<'_>) -> bool {
+        self.beyond.is_none() && trees.node(self.node).is_none_or(|node| node.key.get() == 0)
     }
 }
 
@@ -58,6 +53,9 @@ pub struct Contexts<'a> {
     meanings: Vec<Meaning>,
     /// Contexts that have no node of their own, by parent, thread, key and `after_gap`.
     extra: FxHashMap<(Option<ContextId>, Option<ThreadId>, Key, bool), ContextId>,
+    lines: FxHashMap<(Key, u32), f64>,
+    call_sites: FxHashSet<(Key, Key, u32)>,
+    entries: FxHashMap<(Key, Option<Key>), Entry>,
     uncounted_calls: u64,
     calls_without_path: u64,
 }
@@ -71,6 +69,9 @@ impl<'a> Contexts<'a> {
             contexts: Vec::with_capacity(used),
             meanings: vec![Meaning::Nothing; used],
             extra: FxHashMap::default(),
+            lines: FxHashMap::default(),
+            call_sites: FxHashSet::default(),
+            entries: FxHashMap::default(),
             uncounted_calls: trees.header().map_or(0, |header| header.homeless_calls.load(SeqCst)),
             calls_without_path: 0,
         };
@@ -83,6 +84,10 @@ impl<'a> Contexts<'a> {
                 (kind::ROOT, _) => {
                     this.uncounted_calls = this.uncounted_calls.saturating_add(calls);
                     this.meanings[index] = Meaning::Root(thread_of(detail.owner.get() as u32));
+                    continue;
+                }
+                (kind::GATE, Meaning::Root(_)) => {
+                    this.meanings[index] = parent;
                     continue;
                 }
                 (kind::CONTEXT, Meaning::Context(constructor)) if key < 0 => constructor,
@@ -147,6 +152,7 @@ impl<'a> Contexts<'a> {
         })
     }
 
+    /// `None` outside all traced methods.
     fn find(&mut self, place: Place) -> Option<ContextId> {
         let known = self.meaning(place.node);
         let context = match known {
@@ -162,27 +168,38 @@ impl<'a> Contexts<'a> {
         Some(self.shared(Meaning::Context(caller), callee, false))
     }
 
-    /// `None` outside all traced methods.
-    fn at(&mut self, place: Place) -> Option<&mut Context> {
-        self.find(place).map(|context| &mut self.contexts[context as usize])
-    }
-
     pub fn add_time(&mut self, position: Position, cpu_ns: u64, off_cpu_ns: u64) {
-        if let Some(context) = self.at(Place::of(&self.trees, position)) {
+        if let Some(context) = self.find(Place::of(&self.trees, position)) {
+            let context = &mut self.contexts[context as usize];
             context.cpu.ns += cpu_ns as f64;
             context.off_cpu_ns = context.off_cpu_ns.saturating_add(off_cpu_ns);
         }
     }
 
-    /// Replaces all CPU times with what the samples say.
-    pub fn use_samples(&mut self, samples: impl Iterator<Item = (Spot, Cpu)>) {
-        self.contexts.iter_mut().for_each(|context| context.cpu = Cpu::default());
-        for (spot, cpu) in samples {
-            if let Some(context) = self.at(spot.place) {
-                context.cpu += cpu;
-                context.probes_ns += if spot.in_probe { cpu.ns } else { 0.0 };
-            }
+    /// `steps` are the spot's path. `thread` is needed where the spot lies in no tree.
+    pub fn add_sample(&mut self, thread: Option<ThreadId>, spot: &Spot, steps: &[Step], cpu: Cpu) {
+        let mut at = self.find(spot.place).map_or(Meaning::Root(thread), Meaning::Context);
+        for step in steps {
+            at = Meaning::Context(self.shared(at, step.key, false));
         }
+        if let Meaning::Context(context) = at {
+            let context = &mut self.contexts[context as usize];
+            context.cpu += cpu;
+            context.probes_ns += if spot.in_probe { cpu.ns } else { 0.0 };
+        }
+        if let Some(&Step { key, line: Some(line) }) = steps.last() {
+            *self.lines.entry((key, line)).or_default() += cpu.ns;
+        }
+        self.call_sites.extend(
+            steps.array_windows().filter_map(|[caller, callee]| Some((caller.key, callee.key, caller.line?))),
+        );
+        if let Some((caller, callee)) = spot.entry {
+            self.entry(Some(caller), callee).cpu += cpu;
+        }
+    }
+
+    pub fn entry(&mut self, caller: Option<Key>, callee: Key) -> &mut Entry {
+        self.entries.entry((callee, caller)).or_default()
     }
 
     pub fn all(&mut self) -> &mut [Context] {
@@ -197,8 +214,9 @@ impl<'a> Contexts<'a> {
     pub fn finish(mut self, profile: &mut Profile, method_of: impl Fn(Key) -> Option<Method>) {
         let mut by_key = FxHashMap::default();
         let mut ids = BTreeMap::new();
-        for context in &self.contexts {
-            by_key.entry(context.method).or_insert_with(|| method_of(context.method as Key));
+        let callers = self.entries.keys().filter_map(|&(_, caller)| caller);
+        for key in self.contexts.iter().map(|context| context.method as Key).chain(callers) {
+            by_key.entry(key).or_insert_with(|| method_of(key));
         }
         ids.extend(by_key.values().flatten().map(|method| (method, 0)));
         ids.values_mut().zip(0..).for_each(|(id, next)| *id = next);
@@ -209,7 +227,7 @@ impl<'a> Contexts<'a> {
         let mut kept = 0;
         self.contexts.retain_mut(|context| {
             let parent = context.parent.map(|parent| moved[parent as usize]);
-            let method = by_key.get(&context.method).filter(|_| parent != Some(None));
+            let method = by_key.get(&(context.method as Key)).filter(|_| parent != Some(None));
             moved.push(method.map(|_| kept));
             match method {
                 Some(&method) => {
@@ -219,6 +237,23 @@ impl<'a> Contexts<'a> {
             }
             method.is_some()
         });
+        let id = |key: Key| by_key.get(&key).copied();
+        for (place, ns) in self.lines.into_iter().filter_map(|((key, line), ns)| Some(((id(key)?, line), ns)))
+        {
+            *profile.lines.entry(place).or_default() += ns;
+        }
+        profile.call_sites = self
+            .call_sites
+            .into_iter()
+            .filter_map(|(caller, callee, line)| Some((id(caller)?, id(callee)?, line)))
+            .collect();
+        for ((callee, caller), found) in self.entries {
+            if let Some(callee) = id(callee) {
+                let entry = profile.entries.entry((callee, caller.and_then(id))).or_default();
+                entry.calls += found.calls;
+                entry.cpu += found.cpu;
+            }
+        }
         profile.methods = ids.into_keys().cloned().collect();
         profile.contexts = self.contexts;
         profile.lose(Lost::UncountedCalls, self.uncounted_calls);

@@ -1,7 +1,7 @@
 //! The loader's end of the two sockets to the helper.
 
 use anyhow::{Context, Result, anyhow};
-use probe_common::protocol::{Channel, Class, Command, Event, Reply, Woven};
+use probe_common::protocol::{Channel, Class, Command, Event, Purpose, Reply, Woven};
 use serde::de::DeserializeOwned;
 use std::{
     cell::Cell,
@@ -41,7 +41,7 @@ impl Helper {
     /// Starts answering the JVM's events: `weave` gets a loader's name and class bytes.
     pub fn open(
         &mut self,
-        weaving: bool,
+        purpose: Purpose,
         dying: Arc<Notify>,
         mut weave: impl FnMut(String, &[u8]) -> Option<Woven> + Send + 'static,
     ) -> Result<()> {
@@ -61,7 +61,7 @@ impl Helper {
                 }
             }
         });
-        self.call_with(&Command::Open { weaving }, &[theirs.as_fd()])
+        self.call_with(&Command::Open(purpose), &[theirs.as_fd()])
     }
 
     pub fn is_connected(&self) -> bool {

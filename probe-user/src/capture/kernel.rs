@@ -1,9 +1,10 @@
 //! Loads and attaches the kernel programs, and reads their maps. They all go when this is dropped.
 
-use super::{btf, multi_uprobe::MultiUprobes};
+use super::{btf, multi_uprobe::MultiUprobes, timer::Timer};
 use crate::{
     hotspot::{Jvm, Site},
-    plan::{self, Plan, Source},
+    model::Source,
+    plan::{self, Plan},
     target::Target,
 };
 use anyhow::{Context, Result, bail};
@@ -12,34 +13,40 @@ use aya::{
     maps::{Array, HashMap, Map, MapData, RingBuf},
     programs::{
         PerfEvent, Program, RawTracePoint, UProbe,
-        perf_event::{PerfEventConfig, PerfEventScope, SamplePolicy, SoftwareEvent},
         uprobe::{UProbeAttachPoint, UProbeScope},
     },
 };
 use aya_log::EbpfLogger;
 use probe_common::{
-    kernel::{Config, Control, Thread, ThreadEntry},
+    Shared,
+    kernel::{Config, Control, STACK_SLOTS, StackCount, Thread, ThreadEntry},
     mapped::Trees,
     operand,
     shadow::Frame,
     slots::{SLOTS, Slot},
     tree::{Detail, Node, Position, peek},
+    walk::Layout,
 };
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use std::{
     collections::BTreeMap,
     ops::Deref,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     ptr::null_mut,
 };
 use zerocopy::IntoBytes;
 
 static PROGRAMS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
 
-/// Prime numbers of microseconds, so that work with a round period does not fall in step.
-const WEAVE_PERIOD_NS: u64 = 997_000;
-/// Nearly all of these samples land in the probes, so more are needed.
-const USDT_PERIOD_NS: u64 = 499_000;
+/// Room for the stacks of each CPU between two polls, or for the names of a start-up.
+fn ring_bytes(plan: &Plan, cpus: u32) -> u32 {
+    const BYTES_PER_HERTZ: u32 = 4096;
+    let wanted =
+        if plan.source == Source::Usdt { 8 << 20 } else { cpus.saturating_mul(plan.rate * BYTES_PER_HERTZ) };
+    wanted.clamp(1 << 20, 16 << 20).next_power_of_two()
+}
+
+const MAX_CUT_TIMES: u32 = 1 << 15;
 /// The deepest stacks of all live threads, added up.
 const MAX_FRAMES: u32 = 1 << 18;
 const MAX_METHODS: u32 = 1 << 17;
@@ -47,6 +54,9 @@ const MAX_METHODS: u32 = 1 << 17;
 pub struct Kernel {
     ebpf: Ebpf,
     links: Vec<OwnedFd>,
+    pub timer: Timer,
+    layout: Mapped<Shared<Layout>>,
+    stacks: Mapped<StackCount>,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
     ring: RingBuf<MapData>,
     control: Mapped<Control>,
@@ -66,33 +76,35 @@ impl Kernel {
             namespace_device: namespace.device,
             namespace_inode: namespace.inode,
             inner_pid: namespace.inner_pid,
-            weaving: plan.is_weaving().into(),
+            weaving: (plan.source == Source::Weave).into(),
             node_capacity: plan.max_contexts,
             verbose: is_verbose.into(),
             only_entry_site: only_site(plan, plan::METHOD_ENTRY),
             only_return_site: only_site(plan, plan::METHOD_RETURN),
             task: btf::task_offsets()?,
         };
-        let [slots, frames, methods] =
-            if plan.is_weaving() { [SLOTS, 1, 1] } else { [1, MAX_FRAMES, MAX_METHODS] };
-        let mut ebpf = EbpfLoader::new()
+        let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)? as u32;
+        let mut loader = EbpfLoader::new();
+        loader
             .btf(None)
             .override_global("CONFIG", config.as_bytes(), true)
-            .map_max_entries("NODES", plan.max_contexts)
-            .map_max_entries("DETAILS", plan.max_contexts)
-            .map_max_entries("SLOTS", slots)
-            .map_max_entries("FRAMES", frames)
-            .map_max_entries("METHODS", methods)
-            .load(PROGRAMS)
-            .map_err(unfit)?;
-
-        let (links, period) = match &plan.source {
-            Source::Weave { .. } => (Vec::new(), WEAVE_PERIOD_NS),
-            Source::Usdt { sites } => {
-                (attach_sites(&mut ebpf, target, jvm, sites).map_err(unfit)?, USDT_PERIOD_NS)
+            .map_max_entries("RECORDS", ring_bytes(plan, cpus));
+        let stacks = ("STACKS", cpus * 2 * STACK_SLOTS);
+        let trees =
+            [("NODES", plan.max_contexts), ("DETAILS", plan.max_contexts), ("CUT_TIMES", MAX_CUT_TIMES)];
+        let sizes = match plan.source {
+            Source::Sample => vec![stacks],
+            Source::Weave => [&trees[..], &[stacks, ("SLOTS", SLOTS)]].concat(),
+            Source::Usdt => {
+                [&trees[..], &[("FRAMES", MAX_FRAMES), ("METHODS", MAX_METHODS), ("RETIRED", SLOTS)]].concat()
             }
         };
-        attach_scheduler(&mut ebpf, period).map_err(unfit)?;
+        for (name, size) in sizes {
+            loader.map_max_entries(name, size);
+        }
+        let mut ebpf = loader.load(PROGRAMS).map_err(unfit)?;
+        let links = attach_sites(&mut ebpf, target, jvm, &plan.sites).map_err(unfit)?;
+        let timer = attach_scheduler(&mut ebpf, plan).map_err(unfit)?;
 
         let kernel = Self {
             logger: is_verbose.then(|| EbpfLogger::init(&mut ebpf)).transpose()?,
@@ -103,6 +115,9 @@ impl Kernel {
             slots: Mapped::new(&mut ebpf, "SLOTS")?,
             frames: Mapped::new(&mut ebpf, "FRAMES")?,
             threads: Mapped::new(&mut ebpf, "THREADS")?,
+            layout: Mapped::new(&mut ebpf, "LAYOUT")?,
+            stacks: Mapped::new(&mut ebpf, "STACKS")?,
+            timer,
             links,
             ebpf,
         };
@@ -118,6 +133,38 @@ impl Kernel {
 
     pub fn set_running(&self, is_running: bool) {
         self.control().running.set(is_running.into());
+    }
+
+    pub fn set_layout(&self, layout: &Layout) {
+        self.layout[0].set(*layout);
+    }
+
+    pub fn stack_count(&self, slot: u32) -> u64 {
+        self.stacks.get(slot as usize).map_or(0, |stack| stack.count.get())
+    }
+
+    pub fn cached_stack_counts(&self) -> u64 {
+        self.stacks.iter().map(|stack| stack.count.get()).sum()
+    }
+
+    /// `address` is that of a function in the helper.
+    pub fn probe_outermost_calls(&mut self, target: &Target, address: u64) -> Result<()> {
+        let mappings = target.mappings()?;
+        // The probe is set in this process only, so a JVM that lies about the address harms only itself.
+        let helper = mappings.iter().find(|mapping| mapping.is_code && mapping.addresses.contains(&address));
+        let helper = helper.context("the helper is not where it says it is")?;
+        let (file, offset) =
+            (target.open_mapped(helper)?, address - helper.addresses.start + helper.file_offset);
+        let probe = program::<UProbe>(&mut self.ebpf, "outermost_call")?;
+        probe.load().map_err(unfit)?;
+        probe
+            .attach(
+                offset,
+                format!("/proc/self/fd/{}", file.as_raw_fd()),
+                UProbeScope::OneProcess(target.pid.try_into()?),
+            )
+            .map_err(unfit)?;
+        Ok(())
     }
 
     /// Spares the JVM the traps while the report is made.
@@ -168,7 +215,7 @@ fn unfit(error: impl Into<anyhow::Error>) -> anyhow::Error {
     let error = error.into();
     log::debug!("{error:#}");
     anyhow::anyhow!(
-        "this kernel refused the eBPF programs: {}. jvmprobe needs Linux 5.15 or later with BPF, perf events and \
+        "this kernel refused the eBPF programs: {}. jvmprobe needs Linux 5.17 or later with BPF, perf events and \
          uprobes, and not in lockdown; -v shows more",
         error.root_cause()
     )
@@ -195,35 +242,31 @@ fn program_for(probe: &str) -> &'static str {
 }
 
 fn only_site(plan: &Plan, probe: &str) -> u32 {
-    let Source::Usdt { sites } = &plan.source else { return 0 };
     let numbers: Vec<_> =
-        (1..).zip(sites).filter(|(_, site)| site.probe == probe).map(|(number, _)| number).collect();
+        (1..).zip(&plan.sites).filter(|(_, site)| site.probe == probe).map(|(number, _)| number).collect();
     if let [only] = numbers[..] { only } else { 0 }
 }
 
-fn attach_scheduler(ebpf: &mut Ebpf, period_ns: u64) -> Result<()> {
+fn attach_scheduler(ebpf: &mut Ebpf, plan: &Plan) -> Result<Timer> {
     for name in ["sched_switch", "sched_process_exit"] {
         let tracepoint = program::<RawTracePoint>(ebpf, name)?;
         tracepoint.load()?;
         tracepoint.attach(name)?;
     }
-    let timer = program::<PerfEvent>(ebpf, "cpu_timer")?;
-    timer.load()?;
-    for cpu in aya::util::online_cpus().map_err(|(_, error)| error)? {
-        let clock = PerfEventConfig::Software(SoftwareEvent::CpuClock);
-        timer.attach(
-            clock,
-            PerfEventScope::AllProcessesOneCpu { cpu },
-            SamplePolicy::Period(period_ns),
-            false,
-        )?;
-    }
-    Ok(())
+    let sampler = program::<PerfEvent>(
+        ebpf,
+        if plan.source == Source::Usdt { "sample_position" } else { "sample_stack" },
+    )?;
+    sampler.load()?;
+    Timer::start(sampler.fd()?.as_fd(), 1_000_000_000 / u64::from(plan.rate))
 }
 
 /// Returns the links that aya does not hold.
 fn attach_sites(ebpf: &mut Ebpf, target: &Target, jvm: &Jvm, sites: &[Site]) -> Result<Vec<OwnedFd>> {
     type OperandBytes = [u8; size_of::<operand::Site>()];
+    if sites.is_empty() {
+        return Ok(Vec::new());
+    }
     let mut by_program = BTreeMap::<_, Vec<_>>::new();
     for (cookie, site) in (0u32..).zip(sites) {
         let operands: OperandBytes = zerocopy::transmute!(site.operands);

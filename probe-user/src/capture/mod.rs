@@ -1,14 +1,20 @@
 //! Runs the plan against a live JVM, and turns what it gathers into a [`Profile`].
 
+mod assemble;
 mod btf;
 mod contexts;
+mod frames;
 mod helper;
-mod inlining;
 mod kernel;
 mod multi_uprobe;
+mod native;
+mod placing;
 mod samples;
+mod stacks;
 mod threads;
+mod timer;
 mod usdt;
+mod walked;
 mod weave;
 mod weaver;
 
@@ -16,46 +22,45 @@ pub use helper::{Helper, LIBRARY as HELPER_LIBRARY};
 
 use crate::{
     hotspot::{Jvm, decode},
-    model::{self, Lost, Overhead, Profile},
+    model::{self, Lost, Profile, Source},
     plan::{self, Plan},
     target::{Target, attach},
 };
-use anyhow::{Context, Result, bail};
-use contexts::Contexts;
+use anyhow::{Context, Result, bail, ensure};
 use kernel::Kernel;
 use probe_common::{
-    kernel::{Loss, Sample, Text, Thread, ThreadEnded, tag},
-    protocol::Command,
+    kernel::{Sample, StackHeader, Text, Thread, ThreadEnded, tag},
+    protocol::{Command, Purpose},
     tree::Key,
+    walk::Frame,
 };
 use rustix::time::{ClockId, clock_gettime};
 use samples::Samples;
-use std::{
-    sync::{Arc, atomic::Ordering::SeqCst},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 use threads::Threads;
 use tokio::sync::Notify;
 use usdt::Usdt;
+use walked::Walked;
 use weave::Weave;
 use zerocopy::FromBytes;
 
 /// How often [`Capture::poll`] should be called: compiled code must be read before the JVM frees it.
-pub const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// The helper is asked for news at every so many polls.
-const POLLS_PER_QUESTION: u32 = 10;
+pub const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// Slower chores are done at every so many polls.
+const POLLS_PER_SECOND: u32 = 5;
 
-enum Source {
-    Usdt(Usdt),
-    Weave(Weave),
-}
+const APPROXIMATE: &str = "Time among inlined methods is approximate: this JVM records them only at safepoints. Start it \
+                           with -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints for the exact split.";
 
 pub struct Capture<'a> {
     target: &'a Target,
     jvm: Jvm,
     kernel: Kernel,
     helper: Option<Helper>,
-    source: Source,
+    /// Each is present for its own source.
+    usdt: Option<Usdt>,
+    weave: Option<Weave>,
+    walked: Walked,
     samples: Samples,
     threads: Threads,
     /// Kept until the helper has had the chance to name them.
@@ -75,22 +80,20 @@ fn clock_ns(clock: ClockId) -> u64 {
 impl<'a> Capture<'a> {
     /// `waiting` is the helper of a JVM that is only starting, and that then waits for [`Self::release`].
     pub fn start(target: &'a Target, jvm: Jvm, plan: &Plan, waiting: Option<Helper>) -> Result<Self> {
-        let (source, kind) = match &plan.source {
-            plan::Source::Usdt { sites } => (Source::Usdt(Usdt::new(sites)), model::Source::Usdt),
-            plan::Source::Weave { selection } => {
-                (Source::Weave(Weave::new(selection.clone())), model::Source::Weave)
-            }
-        };
+        let was_started = waiting.is_some();
         let mut command = target.command_line();
-        if waiting.is_some() && command.len() > 1 {
+        if was_started && command.len() > 1 {
             // Our own -agentpath.
             command.remove(1);
         }
-        let about = model::Jvm { pid: target.pid, version: jvm.version(), command };
+        let about = model::Jvm { pid: target.pid, version: jvm.version(), command, was_started };
         let mut capture = Self {
             kernel: Kernel::attach(target, &jvm, plan)?,
             threads: Threads::new(&target.namespace()?),
-            profile: Profile { source: kind, jvm: about, ..Profile::default() },
+            profile: Profile { source: plan.source, jvm: about, ..Profile::default() },
+            usdt: (plan.source == Source::Usdt).then(|| Usdt::new(&plan.sites)),
+            weave: (plan.source == Source::Weave).then(|| Weave::new(plan.selection.clone())),
+            walked: Walked::new(),
             helper: None,
             samples: Samples::default(),
             ended: Vec::new(),
@@ -100,53 +103,82 @@ impl<'a> Capture<'a> {
             dying: Arc::default(),
             target,
             jvm,
-            source,
         };
-
-        let is_starting = waiting.is_some();
-        match waiting.map_or_else(|| capture.load_helper(), Ok).and_then(|helper| capture.open(helper, plan))
-        {
-            Ok(helper) => capture.helper = Some(helper),
-            Err(error) if plan.is_weaving() || is_starting => {
-                return Err(error.context("cannot use --trace on this JVM"));
+        match plan.source {
+            Source::Sample => capture.start_sampling(plan, waiting)?,
+            Source::Usdt => capture.start_probing(plan, waiting)?,
+            Source::Weave => {
+                capture.start_weaving(plan, waiting).context("cannot use --trace on this JVM")?
             }
-            Err(error) => {
-                capture.profile.notes.push(format!("Source files, lines and loaders are missing: {error:#}."))
-            }
-        }
-        if !plan.is_weaving() {
-            capture.begin();
-        }
-        if let Some(helper) = capture.helper.as_ref().filter(|_| is_starting) {
-            helper
-                .resume()
-                .and_then(|()| helper.answer::<()>())
-                .context("the JVM ended before it had started")?;
-        }
-        if let (Source::Weave(weave), Some(helper)) = (&mut capture.source, &capture.helper) {
-            weave.start(&capture.jvm, &capture.kernel, helper, is_starting)?;
-            capture.begin();
         }
         Ok(capture)
     }
 
-    fn load_helper(&self) -> Result<Helper> {
-        if let Some(obstacle) = self.jvm.agent_obstacle() {
-            bail!("the helper cannot be loaded, since {obstacle}");
+    fn start_sampling(&mut self, plan: &Plan, waiting: Option<Helper>) -> Result<()> {
+        if waiting.is_some() {
+            self.open_helper(plan, waiting, Purpose::Holding)?;
+        } else {
+            self.prepare_walker()?;
+            self.profile.is_approximate = !self.jvm.is_on(plan::DEBUG_INFO);
+            self.profile.notes.extend(self.profile.is_approximate.then(|| APPROXIMATE.into()));
         }
-        Helper::greet(attach::load_helper(self.target, HELPER_LIBRARY, || self.jvm.reopens_attach_socket())?)
+        self.begin();
+        Ok(())
     }
 
-    fn open(&self, mut helper: Helper, plan: &Plan) -> Result<Helper> {
-        let dying = Arc::clone(&self.dying);
-        match &self.source {
-            Source::Weave(weave) => helper.open(true, dying, weave.class_handler())?,
-            Source::Usdt(_) => helper.open(false, dying, |_, _| None)?,
+    fn start_probing(&mut self, plan: &Plan, waiting: Option<Helper>) -> Result<()> {
+        match self.open_helper(plan, waiting, Purpose::Describing) {
+            Err(error) if !self.profile.jvm.was_started => {
+                self.profile.notes.push(format!("Source files, lines and loaders are missing: {error:#}."));
+            }
+            other => other?,
         }
+        self.begin();
+        self.run_up_to_main()
+    }
+
+    fn start_weaving(&mut self, plan: &Plan, waiting: Option<Helper>) -> Result<()> {
+        self.open_helper(plan, waiting, Purpose::Weaving)?;
+        self.run_up_to_main()?;
+        self.prepare_walker()?;
+        if let (Some(weave), Some(helper)) = (&mut self.weave, &self.helper) {
+            weave.start(self.target, &self.jvm, &mut self.kernel, helper, self.profile.jvm.was_started)?;
+        }
+        self.begin();
+        Ok(())
+    }
+
+    fn prepare_walker(&mut self) -> Result<()> {
+        let version = self.profile.jvm.version.as_deref().unwrap_or("of unknown version");
+        ensure!(
+            self.walked.prepare(&self.jvm, &self.kernel),
+            "jvmprobe does not know the stack frames of JDK {version}; try a newer jvmprobe"
+        );
+        Ok(())
+    }
+
+    fn open_helper(&mut self, plan: &Plan, waiting: Option<Helper>, purpose: Purpose) -> Result<()> {
+        let mut helper = match (waiting, self.jvm.agent_obstacle()) {
+            (Some(helper), _) => helper,
+            (None, Some(obstacle)) => bail!("the helper cannot be loaded, since {obstacle}"),
+            (None, None) => Helper::greet(attach::load_helper(self.target, HELPER_LIBRARY, || {
+                self.jvm.reopens_attach_socket()
+            })?)?,
+        };
+        let mut weave = self.weave.as_ref().map(Weave::class_handler);
+        helper.open(purpose, Arc::clone(&self.dying), move |loader, bytes| weave.as_mut()?(loader, bytes))?;
         for &(flag, value) in &plan.flags {
             helper.call::<()>(&Command::SetFlag { address: flag.address, value })?;
         }
-        Ok(helper)
+        self.helper = Some(helper);
+        Ok(())
+    }
+
+    fn run_up_to_main(&self) -> Result<()> {
+        let Some(helper) = self.helper.as_ref().filter(|_| self.profile.jvm.was_started) else {
+            return Ok(());
+        };
+        helper.resume().and_then(|()| helper.answer()).context("the JVM ended before it had started")
     }
 
     fn begin(&mut self) {
@@ -155,50 +187,72 @@ impl<'a> Capture<'a> {
         self.kernel.set_running(true);
     }
 
-    /// Lets a starting JVM run its main class.
-    pub fn release(&self) -> Result<()> {
-        self.helper.as_ref().map_or(Ok(()), Helper::resume)
+    /// Lets a starting JVM go on.
+    pub fn release(&mut self) -> Result<()> {
+        self.helper.as_ref().map_or(Ok(()), Helper::resume)?;
+        // The walker is needed from the first bytecode, some milliseconds from now.
+        for _ in 0..1000 {
+            if self.usdt.is_some()
+                || self.walked.prepare(&self.jvm, &self.kernel)
+                || self.target.exits_within(Duration::from_millis(2))
+            {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The helper, unless it is only there to hold the JVM at its exit.
+    fn serving_helper(&self) -> Option<&Helper> {
+        self.helper.as_ref().filter(|_| self.profile.source != Source::Sample)
     }
 
     /// What is being traced, to follow the word "Tracing".
     pub fn subject(&self) -> String {
-        match &self.source {
-            Source::Usdt(_) => "every method, through HotSpot's own probes,".into(),
-            Source::Weave(weave) => match weave.counts() {
-                (0, _, 0) => "0 methods so far".into(),
-                (methods, classes, 0) => format!("{methods} methods of {classes} classes"),
-                (methods, classes, skipped) => {
-                    format!("{methods} methods of {classes} classes ({skipped} skipped)")
-                }
-            },
+        match self.weave.as_ref().map(Weave::counts) {
+            None if self.usdt.is_some() => "every method, through HotSpot's own probes,".into(),
+            None => "all threads, by sampling,".into(),
+            Some((0, _, 0)) => "0 methods so far".into(),
+            Some((methods, classes, 0)) => format!("{methods} methods of {classes} classes"),
+            Some((methods, classes, skipped)) => {
+                format!("{methods} methods of {classes} classes ({skipped} skipped)")
+            }
         }
     }
 
     pub fn warnings(&self) -> &[String] {
-        match &self.source {
-            Source::Usdt(_) => &self.profile.notes,
-            Source::Weave(weave) => &weave.warnings,
+        match &self.weave {
+            Some(weave) => &weave.warnings,
+            None if self.usdt.is_some() => &self.profile.notes,
+            None => &[],
         }
     }
 
-    /// The calls counted so far.
-    pub fn calls(&self) -> u64 {
-        contexts::calls(&self.kernel.trees())
+    /// What has been gathered so far, and of what.
+    pub fn progress(&self) -> (u64, &'static str) {
+        match self.profile.source {
+            Source::Sample => (self.kernel.cached_stack_counts() + self.walked.walks.samples, "samples"),
+            Source::Usdt | Source::Weave => (contexts::calls(&self.kernel.trees()), "calls"),
+        }
     }
 
     /// Returns false if the run cannot go on.
     pub fn poll(&mut self) -> bool {
         self.drain();
         self.polls += 1;
-        if self.polls.is_multiple_of(POLLS_PER_QUESTION) {
-            self.ask_helper(false);
+        if self.polls.is_multiple_of(POLLS_PER_SECOND) {
+            self.kernel.timer.vary();
+            self.name_threads(false);
         }
-        matches!(self.source, Source::Usdt(_)) || self.helper.as_ref().is_some_and(Helper::is_connected)
+        self.weave.is_none() || self.helper.as_ref().is_some_and(Helper::is_connected)
     }
 
     fn drain(&mut self) {
         let records = self.kernel.records();
         self.jvm.memory.refresh();
+        if self.usdt.is_none() {
+            self.walked.prepare(&self.jvm, &self.kernel);
+        }
         for record in records {
             self.absorb(&record);
         }
@@ -208,11 +262,17 @@ impl<'a> Capture<'a> {
         match u32::read_from_prefix(record).ok()?.0 {
             tag::SAMPLE => {
                 let sample = Sample::read_from_prefix(record).ok()?.0;
-                let spot = match &mut self.source {
-                    Source::Usdt(usdt) => usdt.locate(&self.kernel, &sample),
-                    Source::Weave(weave) => weave.locate(&self.jvm, &self.kernel, &sample),
-                };
-                self.samples.add(sample.thread, spot);
+                self.samples.add(sample.thread, self.usdt.as_mut()?.locate(&self.kernel, &sample), 1);
+            }
+            tag::STACK => {
+                let (header, frames) = StackHeader::read_from_prefix(record).ok()?;
+                let frames: Vec<_> =
+                    frames.chunks(size_of::<Frame>()).flat_map(Frame::read_from_bytes).collect();
+                let stack = self.walked.name(self.target, &self.jvm, &frames);
+                self.walked.absorb(&header, &stack, self.weave.as_ref(), &self.kernel, &mut self.samples);
+                if self.weave.is_none() {
+                    self.threads.meet(&self.jvm, header.thread, header.java_thread);
+                }
             }
             tag::THREAD_ENDED => self.ended.push(ThreadEnded::read_from_prefix(record).ok()?.0.thread),
             tag => {
@@ -221,9 +281,9 @@ impl<'a> Capture<'a> {
                     0 => copied.get(..header.length as usize)?.to_vec(),
                     address => self.jvm.memory.bytes(address, header.length as usize)?,
                 };
-                match (tag, &mut self.source) {
-                    (tag::CLASS_NAME..=tag::DESCRIPTOR, Source::Usdt(usdt)) => {
-                        usdt.name(tag, header.subject as Key, text)
+                match tag {
+                    tag::CLASS_NAME..=tag::DESCRIPTOR => {
+                        self.usdt.as_mut()?.name(tag, header.subject as Key, text)
                     }
                     _ => self.threads.name(header.subject, decode(&text), tag == tag::DAEMON_THREAD_NAME),
                 }
@@ -232,102 +292,58 @@ impl<'a> Capture<'a> {
         Some(())
     }
 
-    fn ask_helper(&mut self, live: bool) {
-        if let Some(helper) = &self.helper {
-            let threads = helper.call(&Command::Threads { live }).unwrap_or_default();
-            self.jvm.memory.refresh();
-            self.threads.describe(&self.jvm, threads);
-            if let Source::Usdt(usdt) = &mut self.source {
-                usdt.describe(&self.jvm, helper);
+    /// Names the threads that have ended and, if asked, the live ones.
+    fn name_threads(&mut self, live: bool) {
+        match self.serving_helper().and_then(|helper| helper.call(&Command::Threads { live }).ok()) {
+            Some(threads) => {
+                self.jvm.memory.refresh();
+                self.threads.describe(&self.jvm, threads);
             }
+            None if live => self.threads.survey(&self.jvm),
+            None => {}
         }
-        for thread in self.ended.drain(..) {
-            self.threads.add(&thread, false);
+        if let (Some(usdt), Some(helper)) = (&mut self.usdt, &self.helper) {
+            usdt.describe(&self.jvm, helper);
         }
+        for thread in std::mem::take(&mut self.ended) {
+            self.add_thread(&thread, false);
+        }
+    }
+
+    fn add_thread(&mut self, thread: &Thread, alive: bool) {
+        self.threads.add(thread, alive);
+        self.walked.add_dropped(thread, self.weave.is_some(), &mut self.samples);
     }
 
     /// Stops tracing, and leaves the JVM as it was found.
     pub fn finish(mut self) -> Result<Profile> {
         let is_frozen =
-            self.helper.as_ref().is_some_and(|helper| helper.call::<()>(&Command::Freeze).is_ok());
+            self.serving_helper().is_some_and(|helper| helper.call::<()>(&Command::Freeze).is_ok());
         self.kernel.set_running(false);
         let ended_ns = clock_ns(ClockId::Monotonic);
         self.profile.duration_ns = ended_ns - self.started_ns;
         self.drain();
         self.profile.overhead.loader_ns = clock_ns(ClockId::ProcessCPUTime) - self.loader_started_ns;
-        self.kernel.detach_method_probes();
 
         let (live, tasks) = (self.kernel.live_threads(), self.target.tasks());
-        self.ask_helper(true);
-        if let (Source::Weave(weave), Some(helper)) = (&self.source, &self.helper) {
+        self.name_threads(true);
+        self.kernel.detach_method_probes();
+        if let (Some(weave), Some(helper)) = (&self.weave, &self.helper) {
             self.profile.notes.extend(weave.conclude(helper));
         }
-        if let Some(helper) = self.helper.take() {
-            self.profile
-                .lose(Lost::UnrestoredClasses, helper.call::<u32>(&Command::Close).unwrap_or(0).into());
-        }
-        let was_cut_short = self.profile.source == model::Source::Weave
-            && !is_frozen
-            && !self.target.exits_within(POLL_INTERVAL);
+        let unrestored = self.serving_helper().and_then(|helper| helper.call::<u32>(&Command::Close).ok());
+        self.profile.lose(Lost::UnrestoredClasses, unrestored.unwrap_or(0).into());
+        self.helper = None;
+        let was_cut_short = self.weave.is_some() && !is_frozen && !self.target.exits_within(POLL_INTERVAL);
         if was_cut_short {
             self.profile.notes.push("Counting stopped early: the JVM and jvmprobe lost contact.".into());
         }
 
-        live.iter().for_each(|thread| self.threads.add(thread, true));
+        live.iter().for_each(|thread| self.add_thread(thread, true));
         self.threads.add_idle(tasks);
         let mut profile = self.assemble(&live, ended_ns)?;
         let is_partial = was_cut_short || profile.lost.contains_key(&Lost::UncountedCalls);
-        profile.methods.iter_mut().for_each(|method| method.partial |= is_partial);
-        Ok(profile)
-    }
-
-    fn assemble(self, live: &[Thread], ended_ns: u64) -> Result<Profile> {
-        let Self { kernel, source, mut samples, threads, mut profile, .. } = self;
-        samples.weigh(threads.cpu());
-        profile.overhead = Overhead { probes_ns: samples.in_probes_ns(), ..profile.overhead };
-        let unstolen_share = threads.unstolen_share();
-        let thread_ids;
-        (profile.threads, thread_ids) = threads.finish();
-
-        let mut contexts = Contexts::read(kernel.trees(), |tid| *thread_ids.get(&tid)?);
-        for (position, [_, off_cpu_ns]) in kernel.cut_times()? {
-            contexts.add_time(position, 0, off_cpu_ns);
-        }
-        // The time since each thread's last event has not been charged yet.
-        for thread in live {
-            let away_ns = if thread.left_ns == 0 { 0 } else { ended_ns.saturating_sub(thread.left_ns) };
-            contexts.add_time(thread.left_at, 0, away_ns);
-            if let Some(frame) =
-                kernel.frames().get(thread.stack.top as usize).filter(|_| thread.stack.base != 0)
-            {
-                contexts.add_time(
-                    frame.position(),
-                    ended_ns.saturating_sub(thread.off_cpu_ns + away_ns + thread.probed_ns),
-                    0,
-                );
-            }
-        }
-        for slot in
-            kernel.trees().slots.iter().filter(|slot| slot.owner() > 0 && slot.unmounted_ns.get() != 0)
-        {
-            contexts.add_time(slot.position(), 0, ended_ns.saturating_sub(slot.unmounted_ns.get()));
-        }
-        match source {
-            Source::Usdt(usdt) => usdt.finish(contexts, &samples, unstolen_share, &mut profile),
-            Source::Weave(weave) => weave.finish(contexts, &samples, &mut profile),
-        }
-
-        for (loss, count) in Loss::ALL.into_iter().zip(&kernel.control().lost) {
-            let lost = match loss {
-                Loss::EntryWithoutReturn => Lost::MissingReturns,
-                Loss::ReturnWithoutEntry => Lost::MissingEntries,
-                Loss::EnteredBeforeTracing => Lost::CallsBeforeTracing,
-                Loss::CallsWithoutThread => Lost::UncountedCalls,
-                Loss::ThreadTableFull => Lost::UntrackedThreadEvents,
-                Loss::RingFull => Lost::DroppedRecords,
-            };
-            profile.lose(lost, count.load(SeqCst));
-        }
+        profile.methods.iter_mut().for_each(|method| method.partial |= is_partial && method.traced);
         Ok(profile)
     }
 }

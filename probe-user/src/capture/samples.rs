@@ -1,7 +1,8 @@
 //! CPU samples, weighted so that each thread's add up to the scheduler's count.
 
-use super::contexts::Place;
+use super::{contexts::Place, stacks::Path};
 use crate::model::Cpu;
+use probe_common::tree::Key;
 use rustc_hash::FxHashMap;
 
 /// Threads with fewer samples are weighted together: alone, one that was never sampled would count for nothing.
@@ -14,7 +15,17 @@ const POOLED: u32 = u32::MAX;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Spot {
     pub place: Place,
+    /// What ran above the place.
+    pub path: Path,
     pub in_probe: bool,
+    /// The caller of the outermost woven method, and that method.
+    pub entry: Option<(Key, Key)>,
+}
+
+impl Spot {
+    pub fn at(place: Place, in_probe: bool) -> Self {
+        Self { place, path: Path::default(), in_probe, entry: None }
+    }
 }
 
 #[derive(Default)]
@@ -25,12 +36,12 @@ pub struct Samples {
 }
 
 impl Samples {
-    pub fn add(&mut self, thread: u32, spot: Spot) {
+    pub fn add(&mut self, thread: u32, spot: Spot, count: u64) {
         let thread = match self.counts.len() < MAX_ENTRIES || self.counts.contains_key(&(thread, spot)) {
             true => thread,
             false => POOLED,
         };
-        *self.counts.entry((thread, spot)).or_default() += 1;
+        *self.counts.entry((thread, spot)).or_default() += count;
     }
 
     /// `threads` gives each serial with its CPU time.
@@ -53,15 +64,16 @@ impl Samples {
         self.weights.insert(POOLED, pooled_ns as f64 / pooled_samples.max(1) as f64);
     }
 
-    pub fn weighted(&self) -> impl Iterator<Item = (Spot, Cpu)> {
+    /// Each with its thread's serial.
+    pub fn weighted(&self) -> impl Iterator<Item = (u32, Spot, Cpu)> {
         self.counts.iter().map(|(&(thread, spot), &count)| {
             let weight = self.weights.get(&thread).or(self.weights.get(&POOLED));
-            (spot, Cpu::sampled(count, weight.copied().unwrap_or(0.0)))
+            (thread, spot, Cpu::sampled(count, weight.copied().unwrap_or(0.0)))
         })
     }
 
     pub fn in_probes_ns(&self) -> u64 {
-        self.weighted().filter(|(spot, _)| spot.in_probe).map(|(_, cpu)| cpu.ns).sum::<f64>() as u64
+        self.weighted().filter(|(_, spot, _)| spot.in_probe).map(|(_, _, cpu)| cpu.ns).sum::<f64>() as u64
     }
 }
 
@@ -73,15 +85,18 @@ mod tests {
     #[test]
     fn short_threads_keep_the_time_of_those_never_sampled() {
         let mut samples = Samples::default();
-        let spot =
-            |index, in_probe| Spot { place: Place { node: NodeId::at(index), beyond: None }, in_probe };
-        (0..75).for_each(|_| samples.add(0, spot(2, false)));
-        (0..25).for_each(|_| samples.add(0, spot(2, true)));
-        (1..=10).for_each(|thread| samples.add(thread, spot(3, false)));
+        let spot = |index, in_probe| Spot::at(Place { node: NodeId::at(index), beyond: None }, in_probe);
+        samples.add(0, spot(2, false), 75);
+        samples.add(0, spot(2, true), 25);
+        (1..=10).for_each(|thread| samples.add(thread, spot(3, false), 1));
         samples.weigh([(0, 200_000)].into_iter().chain((1..=100).map(|thread| (thread, 100))));
 
         let time = |index| {
-            samples.weighted().filter(|(at, _)| *at == spot(index, false)).map(|(_, cpu)| cpu.ns).sum::<f64>()
+            samples
+                .weighted()
+                .filter(|(_, at, _)| *at == spot(index, false))
+                .map(|(_, _, cpu)| cpu.ns)
+                .sum::<f64>()
         };
         assert_eq!((time(2), time(3), samples.in_probes_ns()), (150_000.0, 10_000.0, 50_000));
     }

@@ -1,7 +1,7 @@
 //! Joins what the kernel, the probes and the helper each know about a thread.
 
 use crate::{
-    hotspot::Jvm,
+    hotspot::{Heap, Jvm, ThreadDescription},
     model::{Thread, ThreadId},
     target::{Namespace, Task},
 };
@@ -9,19 +9,13 @@ use probe_common::{
     kernel,
     protocol::{JavaThread, OsThread},
 };
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Threads that end after this many are reported as one.
 const MAX_ENDED: usize = 500_000;
 /// Longer names are cut, and so are the descriptions of threads that the kernel never reports.
 const MAX_NAME: usize = 1024;
 const MAX_PENDING: usize = 1 << 17;
-
-struct Description {
-    name: String,
-    group: Option<String>,
-    daemon: bool,
-}
 
 struct Known {
     serial: Option<u32>,
@@ -33,8 +27,10 @@ pub struct Threads {
     is_same_namespace: bool,
     known: Vec<Known>,
     /// From the helper, by inner tid; and from the probes, by serial.
-    described: FxHashMap<u32, Description>,
-    named: FxHashMap<u32, Description>,
+    described: FxHashMap<u32, ThreadDescription>,
+    named: FxHashMap<u32, ThreadDescription>,
+    met: FxHashSet<u32>,
+    heap: Option<Heap>,
     /// Time that the scheduler counted, and time between its switches. A hypervisor steals the difference.
     counted_ns: u64,
     elapsed_ns: u64,
@@ -47,8 +43,17 @@ fn bounded(mut name: String) -> String {
 
 impl Threads {
     pub fn new(namespace: &Namespace) -> Self {
-        let (known, described, named) = Default::default();
-        Self { is_same_namespace: namespace.is_ours, known, described, named, counted_ns: 0, elapsed_ns: 0 }
+        let (known, described, named, met, heap) = Default::default();
+        Self {
+            is_same_namespace: namespace.is_ours,
+            known,
+            described,
+            named,
+            met,
+            heap,
+            counted_ns: 0,
+            elapsed_ns: 0,
+        }
     }
 
     pub fn describe(&mut self, jvm: &Jvm, threads: Vec<JavaThread>) {
@@ -59,14 +64,43 @@ impl Threads {
             };
             if let Some(tid) = tid.filter(|_| self.described.len() < MAX_PENDING) {
                 // The launcher's thread ends as "main", and comes back as "DestroyJavaVM".
-                let description = Description { name: bounded(name), group: group.map(bounded), daemon };
+                let description = ThreadDescription {
+                    name: bounded(name),
+                    group: group.map(bounded),
+                    daemon,
+                    may_be_stale: false,
+                };
                 self.described.entry(tid).or_insert(description);
             }
         }
     }
 
     pub fn name(&mut self, serial: u32, name: String, daemon: bool) {
-        self.named.insert(serial, Description { name: bounded(name), group: None, daemon });
+        let group = self.named.remove(&serial).and_then(|known| known.group);
+        self.named
+            .insert(serial, ThreadDescription { name: bounded(name), group, daemon, may_be_stale: false });
+    }
+
+    /// Reads the name of a thread that was sampled, the first time, since it may not live to the end.
+    pub fn meet(&mut self, jvm: &Jvm, serial: u32, java_thread: u64) {
+        if self.met.insert(serial)
+            && let Some(description) = self.heap(jvm).and_then(|heap| jvm.describe_thread(heap, java_thread))
+        {
+            self.named.insert(serial, description);
+        }
+    }
+
+    /// Reads the names of all live threads.
+    pub fn survey(&mut self, jvm: &Jvm) {
+        for java_thread in jvm.java_threads().take(MAX_PENDING) {
+            let description = self.heap(jvm).and_then(|heap| jvm.describe_thread(heap, java_thread));
+            self.described.extend(jvm.tid_of(java_thread).zip(description));
+        }
+    }
+
+    fn heap(&mut self, jvm: &Jvm) -> Option<&Heap> {
+        self.heap = self.heap.take().or_else(|| jvm.heap());
+        self.heap.as_ref()
     }
 
     pub fn add(&mut self, record: &kernel::Thread, alive: bool) {
@@ -76,6 +110,7 @@ impl Threads {
             self.elapsed_ns +=
                 record.seen_ns.saturating_sub(record.first_seen_ns).saturating_sub(record.off_cpu_ns);
         }
+        self.met.remove(&record.serial);
         let comm = record.comm.split(|&byte| byte == 0).next().unwrap_or_default();
         let tid = if self.is_same_namespace { record.inner_tid } else { record.tid };
         let thread =
@@ -85,7 +120,7 @@ impl Threads {
 
     /// Adds the threads that never ran while we watched.
     pub fn add_idle(&mut self, tasks: Vec<Task>) {
-        let seen: rustc_hash::FxHashSet<_> = self.known.iter().map(|known| known.inner_tid).collect();
+        let seen: FxHashSet<_> = self.known.iter().map(|known| known.inner_tid).collect();
         for Task { tid, inner_tid, name } in tasks.into_iter().filter(|task| !seen.contains(&task.inner_tid))
         {
             self.push(None, inner_tid, Thread { tid, name, alive: true, ..Thread::default() });
@@ -94,7 +129,15 @@ impl Threads {
 
     fn push(&mut self, serial: Option<u32>, inner_tid: u32, mut thread: Thread) {
         let named = serial.and_then(|serial| self.named.remove(&serial));
-        if let Some(Description { name, group, daemon }) = self.described.remove(&inner_tid).or(named) {
+        // The kernel has the first 15 bytes of the name, except for the thread that the launcher made.
+        let start = thread.name.trim_end_matches(char::REPLACEMENT_CHARACTER);
+        let is_credible = |found: &ThreadDescription| {
+            !found.may_be_stale
+                || found.name.starts_with(start)
+                || (start == "java" && !found.name.is_empty())
+        };
+        let found = [self.described.remove(&inner_tid), named].into_iter().flatten().find(is_credible);
+        if let Some(ThreadDescription { name, group, daemon, .. }) = found {
             (thread.name, thread.group, thread.daemon) = (name, group, Some(daemon));
         }
         match self.known.get_mut(MAX_ENDED) {
@@ -120,13 +163,21 @@ impl Threads {
         ((self.counted_ns + LAG_NS) as f64 / self.elapsed_ns.max(1) as f64).min(1.0)
     }
 
-    /// The threads in order of tid, and a way from an inner tid to one of them, unless it was reused.
-    pub fn finish(mut self) -> (Vec<Thread>, FxHashMap<u32, Option<ThreadId>>) {
+    /// The threads in order of tid, and the ways to find them.
+    pub fn finish(mut self) -> (Vec<Thread>, ThreadIds) {
         self.known.sort_by_key(|known| (known.thread.tid, known.serial));
-        let mut ids = FxHashMap::default();
+        let mut ids = ThreadIds::default();
         for (id, known) in (0..).zip(&self.known).filter(|(_, known)| known.inner_tid != 0) {
-            ids.entry(known.inner_tid).and_modify(|id| *id = None).or_insert(Some(id));
+            ids.by_inner_tid.entry(known.inner_tid).and_modify(|id| *id = None).or_insert(Some(id));
+            ids.by_serial.extend(known.serial.map(|serial| (serial, id)));
         }
         (self.known.into_iter().map(|known| known.thread).collect(), ids)
     }
+}
+
+#[derive(Default)]
+pub struct ThreadIds {
+    /// `None` for a tid that was reused.
+    pub by_inner_tid: FxHashMap<u32, Option<ThreadId>>,
+    pub by_serial: FxHashMap<u32, ThreadId>,
 }

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     hotspot::{Jvm, MethodName, Site},
-    model::{Context, Cpu, Method, Profile},
+    model::{Context, Cpu, Method},
     plan::{METHOD_ENTRY, METHOD_RETURN},
 };
 use probe_common::{
@@ -92,33 +92,38 @@ impl Usdt {
             self.samples_in_calls += 1;
             self.samples_in_probes[usize::from(sample.after_return != 0)] += u64::from(in_probe);
         }
-        Spot { place: Place::of(&trees, sample.position), in_probe }
+        Spot::at(Place::of(&trees, sample.position), in_probe)
     }
 
-    pub fn finish(
-        &self,
-        mut contexts: Contexts<'_>,
-        samples: &Samples,
-        unstolen_share: f64,
-        profile: &mut Profile,
-    ) {
+    /// Replaces the times between probes with the methods' own.
+    pub fn correct(&self, contexts: &mut Contexts<'_>, samples: &Samples, unstolen_share: f64) {
         let measured = match contexts.is_cut() {
             // Calls are then not counted where their time is, so their cost cannot be subtracted.
             true => Vec::new(),
             false => self.without_probes(contexts.all()),
         };
-        contexts.use_samples(samples.weighted().filter(|(spot, _)| !spot.in_probe));
+        contexts.all().iter_mut().for_each(|context| context.cpu = Cpu::default());
+        for (_, spot, cpu) in samples.weighted().filter(|(_, spot, _)| !spot.in_probe) {
+            contexts.add_sample(None, &spot, &[], cpu);
+        }
         for (context, measured) in contexts.all().iter_mut().zip(measured) {
             if let Some(cpu) = measured {
                 context.cpu = Cpu { ns: cpu.ns * unstolen_share, ..cpu };
             }
         }
-        contexts.finish(profile, |key| {
-            let [class, name, descriptor] = self.symbols.get(&key)?.each_ref().map(Option::as_deref);
-            let name = MethodName::from_symbols(class?, name?, descriptor?);
-            let extras = self.described.get(&name).cloned().unwrap_or_default();
-            Some(Method { class: name.class, name: name.name, descriptor: name.descriptor, ..extras })
-        });
+    }
+
+    pub fn method(&self, key: Key) -> Option<Method> {
+        let [class, name, descriptor] = self.symbols.get(&key)?.each_ref().map(Option::as_deref);
+        let name = MethodName::from_symbols(class?, name?, descriptor?);
+        let extras = self.described.get(&name).cloned().unwrap_or_default();
+        Some(Method {
+            class: name.class,
+            name: name.name,
+            descriptor: name.descriptor,
+            traced: true,
+            ..extras
+        })
     }
 
     /// Each context's measured CPU time less the probes' cost; `None` where too little would be left to tell.

@@ -1,11 +1,8 @@
 //! The `weave` source: puts probes into the selected methods, and reads what they counted.
 
 use super::{
-    contexts::{Contexts, Place},
     helper::Helper,
-    inlining::Inlining,
     kernel::Kernel,
-    samples::{Samples, Spot},
     weaver::{Weaver, is_off_limits},
 };
 use crate::{
@@ -13,11 +10,11 @@ use crate::{
     model::{Lost, Profile},
     plan::{Pattern, Selection},
     rewrite::probe_class,
+    target::Target,
 };
 use anyhow::Result;
 use probe_common::{
-    kernel::Sample,
-    protocol::{Class, ClassId, Command, Woven},
+    protocol::{Class, ClassId, Command, Layout, Woven},
     tree::Arena,
 };
 use std::{
@@ -28,8 +25,6 @@ use std::{
 pub struct Weave {
     selection: Selection,
     weaver: Arc<Mutex<Weaver>>,
-    inlining: Inlining,
-    unplaced_samples: u64,
     /// What to tell the user at once.
     pub warnings: Vec<String>,
 }
@@ -41,7 +36,7 @@ fn lock(weaver: &Mutex<Weaver>) -> MutexGuard<'_, Weaver> {
 impl Weave {
     pub fn new(selection: Selection) -> Self {
         let weaver = Arc::new(Mutex::new(Weaver::new(selection.clone())));
-        Self { selection, weaver, inlining: Inlining::default(), unplaced_samples: 0, warnings: Vec::new() }
+        Self { selection, weaver, warnings: Vec::new() }
     }
 
     pub fn class_handler(&self) -> impl FnMut(String, &[u8]) -> Option<Woven> + Send + 'static {
@@ -50,11 +45,19 @@ impl Weave {
     }
 
     /// Weaves the classes that are loaded now; later ones come by themselves.
-    pub fn start(&mut self, jvm: &Jvm, kernel: &Kernel, helper: &Helper, is_starting: bool) -> Result<()> {
-        let layout =
+    pub fn start(
+        &mut self,
+        target: &Target,
+        jvm: &Jvm,
+        kernel: &mut Kernel,
+        helper: &Helper,
+        is_starting: bool,
+    ) -> Result<()> {
+        let layout: Layout =
             helper.call_with(&Command::Map { capacity: kernel.trees().capacity() }, &kernel.tree_maps())?;
+        kernel.probe_outermost_calls(target, layout.outermost_call)?;
         let probe = probe_class::generate(layout, &jvm.internals())?;
-        lock(&self.weaver).use_probe_class(&probe.name);
+        self.weaver().use_probe_class(&probe.name);
         let prefixes = self.selection.class_prefixes();
         helper.call::<()>(&Command::Install { name: probe.name, class: probe.bytes, prefixes })?;
 
@@ -83,7 +86,7 @@ impl Weave {
         let is_candidate = |class: &&ClassId| {
             self.selection.may_select_in(&class.name)
                 && !is_off_limits(&class.name)
-                && !lock(&self.weaver).has_seen(class)
+                && !self.weaver().has_seen(class)
         };
         let candidates = classes.filter(is_candidate).map(|class| class.name.clone());
         let (mut chosen, unsure): (BTreeSet<_>, BTreeSet<_>) =
@@ -98,13 +101,13 @@ impl Weave {
         }
         if !chosen.is_empty() {
             let refused = helper.call(&Command::Retransform { names: chosen.into_iter().collect() })?;
-            lock(&self.weaver).refused(refused);
+            self.weaver().refused(refused);
         }
         Ok(examined)
     }
 
     fn unmatched_patterns(&self) -> Vec<&Pattern> {
-        let matched: Vec<_> = lock(&self.weaver).matched().map(|method| method.qualified_name()).collect();
+        let matched: Vec<_> = self.weaver().matched().map(|method| method.qualified_name()).collect();
         self.selection
             .include
             .iter()
@@ -127,19 +130,15 @@ impl Weave {
 
     /// How many methods have probes, and in how many classes; and how many were skipped.
     pub fn counts(&self) -> (usize, usize, usize) {
-        let weaver = lock(&self.weaver);
+        let weaver = self.weaver();
         let classes: rustc_hash::FxHashSet<_> =
             weaver.woven().map(|method| (&method.class, &method.loader)).collect();
         let woven = weaver.woven().count();
         (woven, classes.len(), weaver.matched().count() - woven)
     }
 
-    pub fn locate(&mut self, jvm: &Jvm, kernel: &Kernel, sample: &Sample) -> Spot {
-        let trees = kernel.trees();
-        self.inlining.locate(jvm, &trees, |name| lock(&self.weaver).keys(name), sample).unwrap_or_else(|| {
-            self.unplaced_samples += 1;
-            Spot { place: Place::of(&trees, sample.position), in_probe: false }
-        })
+    pub fn weaver(&self) -> MutexGuard<'_, Weaver> {
+        lock(&self.weaver)
     }
 
     /// The last look at the JVM: which patterns never matched.
@@ -156,15 +155,12 @@ impl Weave {
         self.unmatched(&classes, &methods.iter().map(String::as_str).collect::<Vec<_>>(), "in the whole run")
     }
 
-    pub fn finish(&self, mut contexts: Contexts<'_>, samples: &Samples, profile: &mut Profile) {
-        contexts.use_samples(samples.weighted());
-        let weaver = lock(&self.weaver);
-        contexts.finish(profile, |key| weaver.method(key).cloned());
+    pub fn finish(&self, profile: &mut Profile) {
+        let weaver = self.weaver();
         profile.woven = Some(weaver.woven().count() as u32);
         profile.skipped = weaver.skipped();
         profile.notes.extend(weaver.notes());
         profile.lose(Lost::SkippedMethods, profile.skipped.len() as u64);
-        profile.lose(Lost::UnplacedSamples, self.unplaced_samples);
     }
 }
 

@@ -86,7 +86,14 @@ impl Weaver {
         keys.iter().rfind(is_same).copied().or_else(|| {
             let MethodName { class, name, descriptor } = name.clone();
             self.name_bytes += RECORD_BYTES + class.len() + name.len() + descriptor.len() + loader.len();
-            let method = Method { class, name, descriptor, loader: Some(loader.into()), ..Method::default() };
+            let method = Method {
+                class,
+                name,
+                descriptor,
+                loader: Some(loader.into()),
+                traced: true,
+                ..Method::default()
+            };
             self.entries.push(Entry { method, skipped: Some("its class could not be read".into()) });
             keys.push(self.entries.len() as Key);
             keys.last().copied()
@@ -107,8 +114,10 @@ impl Weaver {
         }
     }
 
-    pub fn keys(&self, name: &MethodName) -> Vec<Key> {
-        let keys = self.keys.get(name).into_iter().flatten();
+    /// The keys of the woven methods that have this one's names.
+    pub fn keys(&self, method: &Method) -> Vec<Key> {
+        let Method { class, name, descriptor, .. } = method.clone();
+        let keys = self.keys.get(&MethodName { class, name, descriptor }).into_iter().flatten();
         keys.copied().filter(|&key| self.method(key).is_some()).collect()
     }
 

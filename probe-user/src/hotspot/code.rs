@@ -1,184 +1,127 @@
-//! The code cache: which compiled method holds a pc, and which methods were inlined there.
+//! Which methods were inlined at a pc of compiled code.
 //!
-//! The formats are those of `memory/heap.cpp`, `code/nmethod.hpp`, `code/scopeDesc.cpp` and
-//! `utilities/unsigned5.hpp` in HotSpot.
+//! The formats are those of `code/nmethod.hpp`, `code/pcDesc.hpp` and `code/scopeDesc.cpp` in HotSpot.
 
-use super::Jvm;
+use super::{Jvm, stream::Stream};
+use probe_common::walk::Memory;
 use std::ops::Range;
-use zerocopy::FromBytes;
 
-const FREE_SEGMENT: u8 = 0xff;
-/// The segment map steps back up to 254 segments at a time, but is allowed to fragment.
-const MAX_HOPS: usize = 4096;
-const MAX_HEAPS: i32 = 8;
 const MAX_INLINING: usize = 256;
+/// Three integers of up to five bytes.
+const SCOPE_BYTES: usize = 15;
 
-pub struct CodeHeap {
-    pub addresses: Range<u64>,
-    segment_map: u64,
-    segment_shift: u32,
+/// A method that is running at a pc.
+pub struct Scope {
+    pub method: u64,
+    /// `None` before its first bytecode.
+    pub bytecode_index: Option<u32>,
 }
 
-/// The debug information of one compiled method.
-pub struct Compiled {
+struct DebugInfo {
     code: u64,
-    /// Where each run of instructions ends, and its innermost scope.
-    runs: Vec<(i32, u32)>,
-    scopes: Vec<u8>,
-    /// 1 from JDK 20, whose encoding of integers leaves out the zero byte.
-    excluded_bytes: u8,
+    pcs: Range<u64>,
+    scopes: u64,
     metadata: u64,
 }
 
 impl Jvm {
-    pub fn code_heaps(&self) -> Option<Vec<CodeHeap>> {
-        let heap = |heap: u64| {
-            let space = |name| Some(heap.wrapping_add(self.structs.offset(&[name])?));
-            let start = |space| self.pointer(space, &["VirtualSpace::_low_boundary"]);
-            let memory = space("CodeHeap::_memory")?;
-            Some(CodeHeap {
-                addresses: start(memory)?..self.pointer(memory, &["VirtualSpace::_high_boundary"])?,
-                segment_map: start(space("CodeHeap::_segmap")?)?,
-                segment_shift: self
-                    .field::<u32>(heap, &["CodeHeap::_log2_segment_size"])
-                    .filter(|&shift| shift < 16)?,
-            })
-        };
-        if let Some(only) = self.structs.address("CodeCache::_heap") {
-            return Some(vec![heap(self.memory.pointer(only)?)?]);
-        }
-        let list = self.memory.pointer(self.structs.address("CodeCache::_heaps")?)?;
-        let count: i32 = self.field(list, &["GrowableArrayBase::_len", "GenericGrowableArray::_len"])?;
-        let heaps = self.pointer(list, &["GrowableArray<int>::_data"])?;
-        (0..count.clamp(0, MAX_HEAPS) as u64)
-            .map(|index| heap(self.memory.pointer(heaps.wrapping_add(index * 8))?))
-            .collect()
-    }
-
-    /// The address and compile id of the compiled Java method that holds `pc`.
-    pub fn nmethod_at(&self, heaps: &[CodeHeap], pc: u64) -> Option<(u64, i32)> {
-        let heap = heaps.iter().find(|heap| heap.addresses.contains(&pc))?;
-        let mut segment = (pc - heap.addresses.start) >> heap.segment_shift;
-        for _ in 0..MAX_HOPS {
-            match self.memory.read::<u8>(heap.segment_map.wrapping_add(segment))? {
-                FREE_SEGMENT => return None,
-                0 => break,
-                step => segment = segment.checked_sub(step.into())?,
+    /// Outermost first. Means nothing unless [`Self::holds`] is true afterwards.
+    ///
+    /// The pc is taken to follow the instruction that is meant, as both a return address and a sample do.
+    /// Where the JIT recorded nothing, the next pc that has a record stands in.
+    pub fn scopes_at(&self, nmethod: u64, offset: u32) -> Option<Vec<Scope>> {
+        let method = self.pointer(nmethod, &["nmethod::_method", "CompiledMethod::_method"])?;
+        let mut scopes = Vec::new();
+        if let Some(info) = self.debug_info(nmethod) {
+            let mut next = self.scope_after(&info, nmethod.wrapping_add(offset.into()))?;
+            while next != 0 {
+                let bytes = self.memory.bytes(info.scopes.wrapping_add(next.into()), SCOPE_BYTES)?;
+                let mut stream = self.stream(&bytes);
+                next = stream.unsigned().filter(|_| scopes.len() < MAX_INLINING)?;
+                let index = stream.unsigned()?.checked_sub(1)?;
+                let method = self.memory.pointer(info.metadata.wrapping_add(u64::from(index) * 8))?;
+                scopes.push(Scope { method, bytecode_index: stream.unsigned()?.checked_sub(1) });
             }
+            scopes.reverse();
         }
-        let block = heap.addresses.start + (segment << heap.segment_shift);
-        let blob = block.wrapping_add(self.structs.size("HeapBlock")?);
-        let is_used = self.field::<u8>(block, &["HeapBlock::Header::_used"])? != 0;
-        let name = self.memory.string_at(blob.wrapping_add(self.structs.offset(&["CodeBlob::_name"])?))?;
-        (is_used && name == "nmethod").then_some((blob, self.field(blob, &["nmethod::_compile_id"])?))
+        if scopes.is_empty() {
+            scopes.push(Scope { method, bytecode_index: None });
+        }
+        Some(scopes)
     }
 
-    pub fn compiled(&self, nmethod: u64) -> Option<Compiled> {
+    /// Whether the compilation is there at this very moment. If so, all that was read of it before is valid.
+    pub fn holds(&self, nmethod: u64, compile_id: u32) -> bool {
+        let field = |base: u64, names: &[&str]| {
+            self.memory.uncached().read::<[u32; 2]>(base.wrapping_add(self.structs.offset(names)?))
+        };
+        let block = nmethod.wrapping_sub(self.structs.size("HeapBlock").unwrap_or(0));
+        field(block, &["HeapBlock::Header::_used"]).is_some_and(|[used, _]| used as u8 == 1)
+            && field(nmethod, &["nmethod::_compile_id"]).is_some_and(|[id, _]| id == compile_id)
+            // Cleared when its classes are unloaded.
+            && field(nmethod, &["nmethod::_method", "CompiledMethod::_method"]).is_some_and(|method| method != [0; 2])
+    }
+
+    /// The name of a blob that is not compiled Java code, if that is still the one at `name_check`.
+    pub fn stub_name(&self, blob: u64, name_check: u32) -> Option<String> {
+        let name = blob.wrapping_add(self.structs.offset(&["CodeBlob::_name"])?);
+        self.memory.string_at(name).filter(|_| self.memory.read(name) == Some(name_check))
+    }
+
+    /// Whether a frame that returns to `pc` is the last of a virtual thread's that is on the stack.
+    pub fn is_return_barrier(&self, pc: u64) -> bool {
+        // `mov rsp, [r15 + n]`, with which `generate_cont_thaw` begins. No table lists this stub.
+        self.memory.read(pc) == Some([0x49u8, 0x8b, 0xa7])
+    }
+
+    /// `None` for the wrapper of a native method.
+    fn debug_info(&self, nmethod: u64) -> Option<DebugInfo> {
         let from = |base: u64, offset| Some(base.wrapping_add_signed(self.integer(nmethod, offset)?));
         let inside = |offset| from(nmethod, offset);
         let code =
             self.pointer(nmethod, &["CodeBlob::_code_begin"]).or_else(|| inside("CodeBlob::_code_offset"))?;
-
-        let (pcs, scopes, metadata);
-        if let Some(immutable) = self.pointer(nmethod, &["nmethod::_immutable_data"]) {
-            // From JDK 23 the debug information lies outside the code cache, and from 25 the metadata too.
-            let middle = from(immutable, "nmethod::_scopes_data_offset")?;
-            pcs = from(immutable, "nmethod::_scopes_pcs_offset")?..middle;
-            scopes = middle..from(immutable, "nmethod::_immutable_data_size")?;
-            metadata = match self.pointer(nmethod, &["CodeBlob::_mutable_data"]) {
-                Some(mutable) => from(mutable, "CodeBlob::_relocation_size")?,
-                None => from(inside("CodeBlob::_data_offset")?, "nmethod::_metadata_offset")?,
-            };
-        } else {
-            pcs = inside("nmethod::_scopes_pcs_offset")?..inside("nmethod::_dependencies_offset")?;
-            let start = self.pointer(nmethod, &["CompiledMethod::_scopes_data_begin"]);
-            scopes = start.or_else(|| inside("nmethod::_scopes_data_offset"))?..pcs.start;
-            metadata = inside("nmethod::_metadata_offset")?;
+        if self.structs.offset(&["nmethod::_immutable_data"]).is_none() {
+            let pcs = inside("nmethod::_scopes_pcs_offset")?..inside("nmethod::_dependencies_offset")?;
+            let scopes = self
+                .pointer(nmethod, &["CompiledMethod::_scopes_data_begin"])
+                .or_else(|| inside("nmethod::_scopes_data_offset"))?;
+            return Some(DebugInfo { code, pcs, scopes, metadata: inside("nmethod::_metadata_offset")? });
         }
-
-        let read =
-            |range: Range<u64>| self.memory.bytes(range.start, range.end.checked_sub(range.start)? as usize);
-        let [end, scope] =
-            ["PcDesc::_pc_offset", "PcDesc::_scope_decode_offset"].map(|name| self.structs.offset(&[name]));
-        let word =
-            |bytes: &[u8], at: Option<u64>| Some(i32::read_from_prefix(bytes.get(at? as usize..)?).ok()?.0);
-        let runs: Vec<_> = read(pcs)?
-            .chunks_exact(self.structs.size("PcDesc").filter(|&size| size > 0)? as usize)
-            .filter_map(|entry| {
-                Some((word(entry, end)?, word(entry, scope).filter(|&scope| scope > 0)? as u32))
-            })
-            .collect();
-        let scopes = read(scopes)?;
-        // The first scope is an outermost one, so it starts with the integer 0, whose byte tells the encoding.
-        let first = runs.iter().map(|&(_, scope)| scope as usize).min();
-        let excluded_bytes = first.map_or(Some(0), |first| scopes.get(first).copied())?;
-        Some(Compiled { code, runs, scopes, excluded_bytes, metadata })
+        // From JDK 23 the debug information lies outside the code cache, and from 25 the metadata too.
+        let immutable = self.pointer(nmethod, &["nmethod::_immutable_data"])?;
+        let scopes = from(immutable, "nmethod::_scopes_data_offset")?;
+        let metadata = match self.pointer(nmethod, &["CodeBlob::_mutable_data"]) {
+            Some(mutable) => from(mutable, "CodeBlob::_relocation_size")?,
+            None => from(inside("CodeBlob::_data_offset")?, "nmethod::_metadata_offset")?,
+        };
+        Some(DebugInfo {
+            code,
+            pcs: from(immutable, "nmethod::_scopes_pcs_offset")?..scopes,
+            scopes,
+            metadata,
+        })
     }
 
-    /// The `Method*` of a scope and of those it is inlined in, outermost first.
-    pub fn inlined_methods(&self, compiled: &Compiled, mut scope: u32) -> Option<Vec<u64>> {
-        let mut methods = Vec::new();
-        while scope != 0 {
-            let mut bytes = compiled.scopes.get(scope as usize..).filter(|_| methods.len() < MAX_INLINING)?;
-            scope = unsigned5(&mut bytes, compiled.excluded_bytes)?;
-            let index = unsigned5(&mut bytes, compiled.excluded_bytes)?.checked_sub(1)?;
-            methods.push(self.memory.pointer(compiled.metadata.wrapping_add(u64::from(index) * 8))?);
+    /// The innermost scope of the first record at or after `pc`; 0 if there is none.
+    fn scope_after(&self, info: &DebugInfo, pc: u64) -> Option<u32> {
+        let size = self.structs.size("PcDesc")?;
+        let count = info.pcs.end.saturating_sub(info.pcs.start).checked_div(size)?;
+        let record = |index: u64| info.pcs.start + index * size;
+        let wanted = pc.wrapping_sub(info.code) as i32;
+        let (mut low, mut high) = (0, count);
+        while low < high {
+            let middle = low.midpoint(high);
+            if self.field::<i32>(record(middle), &["PcDesc::_pc_offset"])? < wanted {
+                low = middle + 1
+            } else {
+                high = middle
+            }
         }
-        methods.reverse();
-        Some(methods)
-    }
-}
-
-impl Compiled {
-    pub fn scopes(&self) -> impl Iterator<Item = u32> {
-        self.runs.iter().map(|&(_, scope)| scope)
+        if low == count { Some(0) } else { self.field(record(low), &["PcDesc::_scope_decode_offset"]) }
     }
 
-    /// The scope of the instruction before `pc`, which is the one that a timer caught.
-    pub fn scope_at(&self, pc: u64) -> Option<u32> {
-        let offset = i32::try_from(pc.checked_sub(self.code)?).ok()?;
-        self.runs.get(self.runs.partition_point(|&(end, _)| end < offset)).map(|&(_, scope)| scope)
-    }
-}
-
-fn unsigned5(bytes: &mut &[u8], excluded: u8) -> Option<u32> {
-    let mut sum = 0u32;
-    for position in 0..5 {
-        let byte = *bytes.split_off_first()?;
-        sum = sum.wrapping_add(u32::from(byte.checked_sub(excluded)?) << (6 * position));
-        if byte < 192 {
-            break;
-        }
-    }
-    Some(sum)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use proptest::prelude::*;
-
-    /// The encoder as the Pack200 specification gives it, with H = 64.
-    fn encode(mut value: u32, excluded: u32) -> Vec<u8> {
-        let low = 192 - excluded;
-        let mut bytes = vec![];
-        while value >= low && bytes.len() < 4 {
-            bytes.push((excluded + low + (value - low) % 64) as u8);
-            value = (value - low) / 64;
-        }
-        bytes.push((excluded + value) as u8);
-        bytes
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn integers_come_back(value: u32, shift in 0..32, excluded in 0..2u8) {
-            let bytes = [encode(value >> shift, excluded.into()), vec![7]].concat();
-            let mut rest = &bytes[..];
-            prop_assert_eq!(unsigned5(&mut rest, excluded), Some(value >> shift));
-            prop_assert_eq!(rest, [7]);
-        }
+    pub(super) fn stream<'a>(&self, bytes: &'a [u8]) -> Stream<'a> {
+        // The encoding changed in JDK 20, and so did the name of this field.
+        Stream::new(bytes, self.structs.offset(&["GrowableArrayBase::_capacity"]).is_some())
     }
 }

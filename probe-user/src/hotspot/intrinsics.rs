@@ -50,7 +50,10 @@ const JDK_8_INTRINSICS: &[(&str, &str)] = &[
 /// Whether the JVM made this class for a lambda or a method handle. JDK 8 offers to change such classes,
 /// but cannot do so safely.
 pub fn is_generated(class: &str) -> bool {
-    class.contains("$$Lambda") || class.contains('/') || class.starts_with("java.lang.invoke.LambdaForm$")
+    class.contains("$$Lambda")
+        || class.contains('/')
+        || class.contains("+0x")
+        || class.starts_with("java.lang.invoke.LambdaForm$")
 }
 
 /// `annotations` are descriptors, and `class_version` is the class file's major version.

@@ -1,16 +1,22 @@
 //! What a HotSpot JVM says about itself. Every difference between JDK versions lives here.
 
-pub mod code;
+mod code;
 mod flags;
 pub mod intrinsics;
+mod layout;
 mod library;
-mod names;
+mod metadata;
+mod stream;
 mod structs;
-pub mod usdt;
+mod threads;
+mod usdt;
+#[cfg(test)]
+mod walk_tests;
 
 pub use flags::Flag;
 pub use library::Site;
-pub use names::{MethodName, decode};
+pub use metadata::{Lines, MethodName, decode};
+pub use threads::{Heap, ThreadDescription};
 
 use crate::target::{Memory, Target};
 use anyhow::{Context, Result, bail};
@@ -98,10 +104,8 @@ impl Jvm {
         self.is_on("DTraceMethodProbes") || self.is_on("ExtendedDTraceProbes")
     }
 
-    /// The OS thread of a `JavaThread`, as the JVM's pid namespace numbers it.
-    pub fn tid_of(&self, java_thread: u64) -> Option<u32> {
-        let os_thread = self.pointer(java_thread, &["JavaThread::_osthread", "Thread::_osthread"])?;
-        self.field(os_thread, &["OSThread::_thread_id"])
+    fn static_pointer(&self, name: &str) -> Option<u64> {
+        self.memory.pointer(self.structs.address(name)?)
     }
 
     /// A field of the structure at `base`, under whichever of its names this JVM uses.

@@ -20,6 +20,7 @@ pub struct Structs {
     fields: FxHashMap<String, Field>,
     statics: FxHashMap<String, u64>,
     sizes: FxHashMap<String, u64>,
+    constants: FxHashMap<String, i32>,
 }
 
 impl Structs {
@@ -61,6 +62,10 @@ impl Structs {
         for (name, cell) in rows("Type", "TypeName")? {
             self.sizes.insert(name, memory.read(cell(size))?);
         }
+        let value = column("IntConstant", "Value")?;
+        for (name, cell) in rows("IntConstant", "Name")? {
+            self.constants.insert(name, memory.read(cell(value))?);
+        }
         (!self.fields.is_empty() && !self.sizes.is_empty()).then_some(())
     }
 
@@ -69,8 +74,21 @@ impl Structs {
         names.iter().find_map(|&name| Some(self.fields.get(name)?.place))
     }
 
+    pub fn type_of(&self, field: &str) -> Option<&str> {
+        Some(self.fields.get(field)?.type_name.as_ref()?.trim_start_matches("volatile "))
+    }
+
     pub fn width(&self, field: &str) -> Option<u64> {
-        self.size(self.fields.get(field)?.type_name.as_ref()?.trim_start_matches("volatile "))
+        self.size(self.type_of(field)?)
+    }
+
+    pub fn constant(&self, name: &str) -> Option<i32> {
+        self.constants.get(name).copied()
+    }
+
+    /// For a static whose name is spelt differently in each version.
+    pub fn address_containing(&self, part: &str) -> Option<u64> {
+        self.statics.iter().find(|(name, _)| name.contains(part)).map(|(_, &address)| address)
     }
 
     pub fn address(&self, static_field: &str) -> Option<u64> {

@@ -2,7 +2,7 @@
 
 use crate::{
     analysis::Analysis,
-    model::{MethodId, Source},
+    model::{Kind, MethodId, Source},
 };
 use serde::Serialize;
 use std::{collections::BTreeMap, io};
@@ -28,6 +28,7 @@ struct Report<'a> {
     slow_calls: Unmeasured,
     overhead: Overhead,
     lost: BTreeMap<&'static str, u64>,
+    sampling: Option<Sampling>,
     woven_methods: Option<u32>,
     skipped: Vec<Skipped<'a>>,
     notes: &'a [String],
@@ -42,30 +43,47 @@ struct Jvm<'a> {
 #[derive(Serialize)]
 struct Method<'a> {
     id: MethodId,
+    kind: &'static str,
     class: &'a str,
     name: &'a str,
     descriptor: &'a str,
     loader: Option<&'a str>,
     source_file: Option<&'a str>,
     line: Option<u32>,
-    calls: u64,
+    calls: Option<u64>,
     throws: Option<u64>,
     partial: bool,
+    self_cpu_ns: Option<u64>,
+    self_cpu_margin_ns: Option<u64>,
+    total_cpu_ns: Option<u64>,
+    total_cpu_margin_ns: Option<u64>,
+    wall_ns: Option<u64>,
+    probe_cpu_ns: Option<u64>,
+    lines: Option<Vec<Line>>,
+}
+
+#[derive(Serialize)]
+struct Line {
+    line: u32,
     self_cpu_ns: u64,
-    self_cpu_margin_ns: u64,
-    total_cpu_ns: u64,
-    total_cpu_margin_ns: u64,
-    wall_ns: u64,
-    probe_cpu_ns: u64,
 }
 
 #[derive(Serialize)]
 struct Edge {
     caller: Option<MethodId>,
     callee: MethodId,
-    calls: u64,
+    calls: Option<u64>,
     cpu_ns: u64,
     exact: bool,
+    lines: Option<Vec<u32>>,
+}
+
+#[derive(Serialize)]
+struct Sampling {
+    samples: u64,
+    java_samples: u64,
+    whole_java_samples: u64,
+    approximate: bool,
 }
 
 #[derive(Serialize)]
@@ -94,23 +112,40 @@ struct Skipped<'a> {
 
 pub fn render(analysis: &Analysis<'_>, out: &mut dyn io::Write) -> io::Result<()> {
     let profile = analysis.profile;
-    let methods = (0..).zip(&profile.methods).zip(&analysis.methods).map(|((id, method), figures)| Method {
-        id,
-        class: &method.class,
-        name: &method.name,
-        descriptor: &method.descriptor,
-        loader: method.loader.as_deref(),
-        source_file: method.source_file.as_deref(),
-        line: method.line,
-        calls: figures.calls,
-        throws: profile.has_throws().then_some(figures.throws),
-        partial: method.partial,
-        self_cpu_ns: figures.self_cpu.ns.round() as u64,
-        self_cpu_margin_ns: figures.self_cpu.margin_ns() as u64,
-        total_cpu_ns: figures.total.cpu.ns.round() as u64,
-        total_cpu_margin_ns: figures.total.cpu.margin_ns() as u64,
-        probe_cpu_ns: figures.probes_ns as u64,
-        wall_ns: figures.total.wall_ns().round() as u64,
+    let has_lines = profile.source == Source::Sample;
+    let methods = (0..).zip(&profile.methods).zip(&analysis.methods).map(|((id, method), figures)| {
+        let time = |ns: f64| figures.has_times.then_some(ns.round() as u64);
+        let lines = profile
+            .lines
+            .range((id, 0)..=(id, u32::MAX))
+            .map(|(&(_, line), &ns)| Line { line, self_cpu_ns: ns.round() as u64 });
+        Method {
+            id,
+            kind: match method.kind {
+                Kind::Java => "java",
+                Kind::Stub => "stub",
+                Kind::Native => "native",
+                Kind::Kernel => "kernel",
+                Kind::Marker => "marker",
+            },
+            class: &method.class,
+            name: &method.name,
+            descriptor: &method.descriptor,
+            loader: method.loader.as_deref(),
+            source_file: method.source_file.as_deref(),
+            line: method.line,
+            calls: method.traced.then_some(figures.calls),
+            throws: (method.traced && profile.has_throws()).then_some(figures.throws),
+            partial: method.partial,
+            self_cpu_ns: time(figures.self_cpu.ns),
+            self_cpu_margin_ns: time(figures.self_cpu.margin_ns()),
+            total_cpu_ns: time(figures.total.cpu.ns),
+            total_cpu_margin_ns: time(figures.total.cpu.margin_ns()),
+            wall_ns: time(figures.total.wall_ns()).filter(|_| method.traced),
+            probe_cpu_ns: time(figures.probes_ns)
+                .filter(|_| method.traced && profile.source == Source::Weave),
+            lines: has_lines.then(|| lines.collect()),
+        }
     });
     let edges = analysis.edges.iter().map(|edge| Edge {
         caller: edge.caller,
@@ -118,6 +153,10 @@ pub fn render(analysis: &Analysis<'_>, out: &mut dyn io::Write) -> io::Result<()
         calls: edge.calls,
         cpu_ns: edge.total.cpu.ns.round() as u64,
         exact: edge.exact,
+        lines: edge
+            .caller
+            .filter(|_| has_lines)
+            .map(|caller| profile.call_lines(caller, edge.callee).collect()),
     });
     let threads = profile.threads.iter().map(|thread| Thread {
         tid: thread.tid,
@@ -133,6 +172,7 @@ pub fn render(analysis: &Analysis<'_>, out: &mut dyn io::Write) -> io::Result<()
     let report = Report {
         schema: SCHEMA,
         source: match profile.source {
+            Source::Sample => "sample",
             Source::Usdt => "usdt",
             Source::Weave => "weave",
         },
@@ -148,6 +188,12 @@ pub fn render(analysis: &Analysis<'_>, out: &mut dyn io::Write) -> io::Result<()
         slow_calls: (),
         overhead: Overhead { cpu_ns, fraction },
         lost: profile.lost.iter().map(|(lost, &count)| (lost.describe().0, count)).collect(),
+        sampling: profile.walks.map(|walks| Sampling {
+            samples: walks.samples,
+            java_samples: walks.java,
+            whole_java_samples: walks.whole,
+            approximate: profile.is_approximate,
+        }),
         woven_methods: profile.woven,
         skipped: profile
             .skipped

@@ -1,6 +1,6 @@
 //! Names from the JVM, made safe for a terminal and short enough for a line.
 
-use crate::model::{Method, MethodId};
+use crate::model::{Kind, Method, MethodId};
 use console::measure_text_width;
 use rustc_hash::FxHashMap;
 
@@ -58,6 +58,13 @@ impl<'a> Names<'a> {
     /// Holds as much as tells the method from all others.
     fn label(&self, id: MethodId, with_package: bool) -> String {
         let method = &self.methods[id as usize];
+        match method.kind {
+            Kind::Java => {}
+            Kind::Marker => return method.name.clone(),
+            Kind::Stub | Kind::Native | Kind::Kernel => {
+                return printable(&format!("{} [{}]", method.name, method.class));
+            }
+        }
         let namesakes = &self.namesakes[&(simple(&method.class), method.name.as_str())];
         let is_ambiguous = namesakes.iter().any(|other| other.class != method.class);
         let class = if with_package || is_ambiguous { &method.class } else { simple(&method.class) };

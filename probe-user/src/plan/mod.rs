@@ -4,9 +4,13 @@ mod pattern;
 
 pub use pattern::{Pattern, Selection};
 
-use crate::hotspot::{Flag, Jvm, Site};
+use crate::{
+    hotspot::{Flag, Jvm, Site},
+    model::Source,
+};
 use anyhow::{Result, bail};
 
+pub const DEBUG_INFO: &str = "DebugNonSafepoints";
 pub const METHOD_ENTRY: &str = "method__entry";
 pub const METHOD_RETURN: &str = "method__return";
 pub const THREAD_START: &str = "thread__start";
@@ -15,50 +19,46 @@ pub const CLASS_UNLOADED: &str = "class__unloaded";
 
 pub struct Plan {
     pub source: Source,
+    pub selection: Selection,
+    pub sites: Vec<Site>,
     pub max_contexts: u32,
-    /// JVM flags that the helper sets for the length of the run.
+    /// CPU samples a second, on each CPU.
+    pub rate: u32,
+    /// JVM flags for the helper to set, if it is loaded.
     pub flags: Vec<(Flag, bool)>,
 }
 
-pub enum Source {
-    Usdt { sites: Vec<Site> },
-    Weave { selection: Selection },
-}
-
 impl Plan {
-    pub fn new(jvm: &Jvm, selection: Selection, max_contexts: u32) -> Result<Self> {
-        let (source, flag, value) = if !selection.include.is_empty() {
-            // The JIT then records which inlined method each instruction belongs to.
-            (Source::Weave { selection }, "DebugNonSafepoints", true)
+    pub fn new(jvm: &Jvm, selection: Selection, max_contexts: u32, rate: Option<u32>) -> Result<Self> {
+        // With this flag the JIT records which inlined method each instruction belongs to.
+        let inline_scopes = (DEBUG_INFO, true);
+        let (source, probes, (flag, value)): (_, &[_], _) = if !selection.include.is_empty() {
+            (Source::Weave, &[], inline_scopes)
         } else if jvm.has_method_probes_on() {
-            let sites = jvm.library.sites(&[
-                METHOD_ENTRY,
-                METHOD_RETURN,
-                THREAD_START,
-                THREAD_STOP,
-                CLASS_UNLOADED,
-            ])?;
-            if ![METHOD_ENTRY, METHOD_RETURN]
-                .iter()
-                .all(|probe| sites.iter().any(|site| site.probe == *probe))
-            {
-                bail!(
-                    "this JDK was built without USDT probes; name the methods instead, as in --trace 'com.acme.*'"
-                );
-            }
             // C1 fires no return when an exception leaves an inlined method. With these probes on, C2 never inlines.
-            (Source::Usdt { sites }, "Inline", false)
+            (
+                Source::Usdt,
+                &[METHOD_ENTRY, METHOD_RETURN, THREAD_START, THREAD_STOP, CLASS_UNLOADED],
+                ("Inline", false),
+            )
         } else {
-            bail!("this JVM has no method probes on; name the methods to trace, as in --trace 'com.acme.*'");
+            // It names a thread that ends before its name can be read from the heap.
+            (Source::Sample, &[THREAD_STOP], inline_scopes)
         };
-        Ok(Self {
-            source,
-            max_contexts,
-            flags: jvm.flag(flag).map(|flag| (flag, value)).into_iter().collect(),
-        })
-    }
-
-    pub fn is_weaving(&self) -> bool {
-        matches!(self.source, Source::Weave { .. })
+        let sites = jvm.library.sites(probes)?;
+        let has = |probe| sites.iter().any(|site| site.probe == probe);
+        if source == Source::Usdt && !(has(METHOD_ENTRY) && has(METHOD_RETURN)) {
+            bail!(
+                "this JDK was built without USDT probes; name the methods instead, as in --trace 'com.acme.*'"
+            );
+        }
+        let flags = jvm.flag(flag).map(|flag| (flag, value)).into_iter().collect();
+        let rate = rate.unwrap_or(match source {
+            Source::Sample => 100,
+            Source::Weave => 500,
+            // Nearly all of these samples land in the probes, so more are needed.
+            Source::Usdt => 2000,
+        });
+        Ok(Self { source, selection, sites, max_contexts, rate, flags })
     }
 }

@@ -1,5 +1,6 @@
 //! Reads the target's memory without stopping it. Anything read may be stale, torn or hostile.
 
+use probe_common::walk::{self, Memory as _};
 use rustc_hash::FxHashMap;
 use std::{cell::RefCell, fs::File, os::unix::fs::FileExt};
 use zerocopy::{FromBytes, IntoBytes};
@@ -26,13 +27,22 @@ impl Memory {
     }
 
     pub fn read<T: FromBytes + IntoBytes>(&self, address: u64) -> Option<T> {
-        let mut value = T::new_zeroed();
-        self.fill(address, value.as_mut_bytes()).map(|()| value)
+        walk::Memory::read(self, address)
     }
 
     /// `None` also for a null pointer.
     pub fn pointer(&self, address: u64) -> Option<u64> {
         self.read(address).filter(|&pointer| pointer != 0)
+    }
+
+    /// The words of an array, as far as they can be read.
+    pub fn pointers(&self, array: u64, count: u64) -> impl Iterator<Item = u64> {
+        (0..count).map_while(move |index| self.read(array.wrapping_add(index * 8)))
+    }
+
+    /// A view that reads the memory as it is at each moment.
+    pub fn uncached(&self) -> impl walk::Memory {
+        Uncached(&self.file)
     }
 
     pub fn bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
@@ -55,7 +65,9 @@ impl Memory {
         }
         None
     }
+}
 
+impl walk::Memory for Memory {
     fn fill(&self, mut address: u64, mut buffer: &mut [u8]) -> Option<()> {
         if buffer.len() > PAGE {
             return self.file.read_exact_at(buffer, address).ok();
@@ -77,5 +89,13 @@ impl Memory {
             address += part.len() as u64;
         }
         Some(())
+    }
+}
+
+struct Uncached<'a>(&'a File);
+
+impl walk::Memory for Uncached<'_> {
+    fn fill(&self, address: u64, bytes: &mut [u8]) -> Option<()> {
+        self.0.read_exact_at(bytes, address).ok()
     }
 }

@@ -7,7 +7,7 @@ mod memory;
 pub use memory::Memory;
 
 use anyhow::{Context, Result, anyhow, bail};
-use procfs::process::{MMapPath, Process, Status};
+use procfs::process::{MMPermissions, MMapPath, Process, Status};
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
@@ -34,6 +34,7 @@ pub struct Target {
 pub struct Mapping {
     pub addresses: Range<u64>,
     pub file_offset: u64,
+    pub is_code: bool,
     /// Without the mark that the kernel adds to a deleted file.
     pub path: String,
 }
@@ -77,7 +78,7 @@ impl Target {
         }
         let pidfd = pidfd_open(number, PidfdFlags::empty()).map_err(|error| match error {
             Errno::SRCH => missing(),
-            other => anyhow!("cannot open process {pid} ({other}); jvmprobe needs Linux 5.15 or later"),
+            other => anyhow!("cannot open process {pid} ({other}); jvmprobe needs Linux 5.17 or later"),
         })?;
         let target = Self { pid, pidfd, process };
         if target.exits_within(Duration::ZERO) {
@@ -106,14 +107,18 @@ impl Target {
         self.process.cmdline().unwrap_or_default()
     }
 
-    /// The files that are mapped, in order of address.
+    /// The files that are mapped, and the vDSO, in order of address.
     pub fn mappings(&self) -> Result<Vec<Mapping>> {
         let maps =
             self.process.maps().with_context(|| format!("cannot read the memory map of {}", self.pid))?;
         let file = |map: procfs::process::MemoryMap| {
-            let MMapPath::Path(path) = map.pathname else { return None };
-            let path = path.to_string_lossy().trim_end_matches(" (deleted)").to_owned();
-            Some(Mapping { addresses: map.address.0..map.address.1, file_offset: map.offset, path })
+            let path = match map.pathname {
+                MMapPath::Path(path) => path.to_string_lossy().trim_end_matches(" (deleted)").to_owned(),
+                MMapPath::Vdso => "vdso".into(),
+                _ => return None,
+            };
+            let is_code = map.perms.contains(MMPermissions::EXECUTE);
+            Some(Mapping { addresses: map.address.0..map.address.1, file_offset: map.offset, is_code, path })
         };
         Ok(maps.into_iter().filter_map(file).collect())
     }

@@ -1,6 +1,7 @@
 //! Runs jvmprobe and its peers on the same work, in turns, and prints ratios of medians as Markdown.
 
 mod peers;
+mod sampling;
 mod start_up;
 mod workload;
 
@@ -25,6 +26,7 @@ pub struct Options {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Part {
+    Sampling,
     Calls,
     H2,
     Usdt,
@@ -41,6 +43,9 @@ pub fn run(options: &Options) -> Result<()> {
         crate::build()?;
     }
     let wants = |part| options.parts.is_empty() || options.parts.contains(&part);
+    if wants(Part::Sampling) {
+        sampling::run(options.async_profiler.as_deref())?;
+    }
     let mut exact = vec![Tool::Untraced, Tool::Weave, Tool::Jfr];
     exact.extend(options.async_profiler.clone().map(Tool::AsyncProfiler));
 

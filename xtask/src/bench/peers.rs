@@ -89,15 +89,17 @@ fn bpftrace(script: &str, jdk: &Jdk, jvm: &Running) -> Result<Running> {
     Ok(bpftrace)
 }
 
-/// The classes of H2 that the workload loads.
-fn h2_classes(jdk: &Jdk) -> Result<Vec<String>> {
+/// The matching classes that the workload loads.
+fn loaded_classes(workload: Workload, jdk: &Jdk) -> Result<Vec<String>> {
     let log =
-        Workload::H2.command(jdk, &["-Xlog:class+load".into()], 1).stderr(Stdio::inherit()).output()?.stdout;
+        workload.command(jdk, &["-Xlog:class+load".into()], 1).stderr(Stdio::inherit()).output()?.stdout;
     let log = String::from_utf8(log)?;
     let names = log.lines().filter_map(|line| line.split("] ").nth(1)?.split(' ').next());
-    let classes: Vec<_> =
-        names.filter(|name| name.starts_with("org.h2.") && !name.contains("$$")).map(String::from).collect();
-    ensure!(!classes.is_empty(), "the JVM loaded no class of H2");
+    let classes: Vec<_> = names
+        .filter(|name| name.starts_with(workload.patterns()[0].trim_end_matches('*')) && !name.contains("$$"))
+        .map(String::from)
+        .collect();
+    ensure!(!classes.is_empty(), "the JVM loaded no matching class");
     Ok(classes)
 }
 
@@ -105,6 +107,6 @@ fn h2_classes(jdk: &Jdk) -> Result<Vec<String>> {
 fn jfr_filter(workload: Workload, jdk: &Jdk) -> Result<String> {
     Ok(match workload {
         Workload::Calls => workload.patterns().join(";").replace('.', "::"),
-        Workload::H2 => h2_classes(jdk)?.join(";"),
+        _ => loaded_classes(workload, jdk)?.join(";"),
     })
 }

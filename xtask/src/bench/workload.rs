@@ -2,20 +2,26 @@
 
 use super::median;
 use anyhow::{Context, Result};
-use jvmprobe_tests::{Jdk, Running};
+use jvmprobe_tests::{Jdk, Running, workspace};
 use std::{fmt, process::Command};
+
+pub const CLOJURE_JAR: &str = "/usr/share/java/clojure.jar";
 
 #[derive(Clone, Copy)]
 pub enum Workload {
     Calls,
     H2,
+    Javac,
+    Clojure,
 }
 
 impl fmt::Display for Workload {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
             Self::Calls => "Three tiny methods",
-            Self::H2 => "All of H2",
+            Self::H2 => "H2",
+            Self::Javac => "javac",
+            Self::Clojure => "Clojure",
         })
     }
 }
@@ -25,6 +31,7 @@ impl Workload {
         match self {
             Self::Calls => "call",
             Self::H2 => "transaction",
+            Self::Javac | Self::Clojure => "round",
         }
     }
 
@@ -33,6 +40,8 @@ impl Workload {
         match self {
             Self::Calls => &["Calls.top", "Calls.mid", "Calls.leaf"],
             Self::H2 => &["org.h2.*"],
+            Self::Javac => &["com.sun.tools.javac.*"],
+            Self::Clojure => &["clojure.*"],
         }
     }
 
@@ -40,16 +49,21 @@ impl Workload {
     pub fn warm_up(self) -> usize {
         match self {
             Self::Calls => 2,
-            Self::H2 => 30,
+            Self::H2 | Self::Javac | Self::Clojure => 30,
         }
     }
 
     pub fn command(self, jdk: &Jdk, flags: &[String], seconds: u32) -> Command {
         let mut java = jdk.java();
-        java.args(flags).arg(match self {
-            Self::Calls => "Calls",
-            Self::H2 => "Sql",
-        });
+        java.args(flags);
+        match self {
+            Self::Calls => java.arg("Calls"),
+            Self::H2 => java.arg("Sql"),
+            Self::Javac => java.arg("Compile").arg(workspace().join("tests/java/8")),
+            Self::Clojure => java
+                .args(["-cp", CLOJURE_JAR, "clojure.main"])
+                .arg(workspace().join("tests/clojure/words.clj")),
+        };
         java.arg(seconds.to_string());
         java
     }

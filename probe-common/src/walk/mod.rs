@@ -1,0 +1,569 @@
+//! Walks a HotSpot thread's stack, without frame pointers and without stopping the JVM.
+//!
+//! Call [`Walk::start`], then [`Walk::step`] until it returns false. Each step is small and bounded, so that
+//! the kernel can verify it once.
+//!
+//! Every frame but the top one is at a call, and can be stepped over exactly. The top one may be anywhere,
+//! so its caller is a guess, which the next few steps must bear out; if they do not, the next guess is tried.
+
+mod layout;
+#[cfg(test)]
+mod tests;
+mod x86;
+
+pub use layout::{CONST_METHOD_BYTES, CodeHeap, Identity, Layout, MAX_HEAPS, Memory, mix};
+
+use crate::{kernel::StackHeader, tree::opaque};
+use layout::{BLOB_BYTES, field_in};
+use x86::Built;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+/// Room for 1,024 Java frames, the stubs between them, and native and kernel frames on top.
+pub const MAX_FRAMES: usize = 1280;
+pub const MAX_STEPS: u32 = 2048;
+const MAX_NATIVE_FRAMES: u32 = 96;
+/// How many callers of the top frame must be found before the guess stands.
+const PROOF_STEPS: u32 = 3;
+const SCANNED_SLOTS: u32 = 64;
+/// A frame pointer further up than this belongs to some caller, not to a stub.
+const STUB_FRAME_BYTES: u64 = 1024;
+/// For a thread that is not the JVM's.
+const ASSUMED_STACK_BYTES: u64 = 8 << 20;
+/// The call stub's code lies this close to its return address.
+const CALL_STUB_BYTES: u64 = 128;
+
+// Slots below the frame pointer, from `cpu/x86/frame_x86.hpp`.
+const SENDER_SP: u32 = 8;
+const METHOD: u32 = 3 * 8;
+const SLOTS_BELOW: usize = 8 * 8;
+const CALL_WRAPPER: u64 = 6 * 8;
+
+// The first bytes of blobs' names.
+const NMETHOD: u64 = u64::from_le_bytes(*b"nmethod\0");
+const NATIVE_NMETHOD: u64 = u64::from_le_bytes(*b"native n");
+const FLUSH_STUB: u64 = u64::from_le_bytes(*b"flush_ic");
+const UPCALL_STUB: u64 = u64::from_le_bytes(*b"upcall_s");
+
+pub mod kind {
+    pub const KERNEL: u32 = 0;
+    pub const NATIVE: u32 = 1;
+    /// The address is the blob's, and the check is part of its name's address.
+    pub const STUB: u32 = 2;
+    /// The address is the nmethod's, the check is its compile id, and the offset leads to the pc.
+    pub const COMPILED: u32 = 3;
+    /// The address is the `Method*`, the check is its [`super::Identity`], and the offset is the bytecode index.
+    pub const INTERPRETED: u32 = 4;
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Frame {
+    pub address: u64,
+    pub check: u32,
+    kind_and_offset: u32,
+}
+
+impl Frame {
+    #[inline(always)]
+    pub const fn new(kind: u32, address: u64, check: u32, offset: u64) -> Self {
+        Self { address, check, kind_and_offset: kind << 29 | (offset as u32 & (u32::MAX >> 3)) }
+    }
+
+    pub fn kind(self) -> u32 {
+        self.kind_and_offset >> 29
+    }
+
+    pub fn offset(self) -> u32 {
+        self.kind_and_offset & (u32::MAX >> 3)
+    }
+
+    #[inline(always)]
+    pub fn hash(self, hash: u64) -> u64 {
+        mix(mix(hash, self.address), u64::from(self.check) << 32 | u64::from(self.kind_and_offset))
+    }
+}
+
+/// How a walk ended.
+pub mod outcome {
+    /// At the thread's first Java frame.
+    pub const WHOLE: u32 = 0;
+    /// The thread is not running Java code, and has none below.
+    pub const NOT_JAVA: u32 = 1;
+    pub const TOO_DEEP: u32 = 2;
+    pub const UNREADABLE: u32 = 3;
+    /// A return address leads to no code of the JVM's.
+    pub const UNKNOWN_CODE: u32 = 4;
+    pub const BAD_INTERPRETED_FRAME: u32 = 5;
+    /// No guess at the top frame's caller held.
+    pub const TOP_FRAME: u32 = 6;
+    /// Between Java and the JVM's own code, with no trace of the last Java frame.
+    pub const NO_ANCHOR: u32 = 7;
+}
+
+#[derive(Clone, Copy, Default, FromBytes)]
+#[repr(C)]
+pub struct Registers {
+    pub pc: u64,
+    pub sp: u64,
+    pub fp: u64,
+    pub rax: u64,
+    pub rbx: u64,
+    /// In the interpreter: the bytecode pointer or, during a call, the caller's sp.
+    pub r13: u64,
+    /// In generated code: the `JavaThread`.
+    pub r15: u64,
+    pub tls: u64,
+}
+
+/// Also the layout of a `JavaFrameAnchor`.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes)]
+#[repr(C)]
+struct Cursor {
+    sp: u64,
+    pc: u64,
+    fp: u64,
+}
+
+mod phase {
+    pub const NATIVE: u32 = 0;
+    pub const TOP: u32 = 1;
+    pub const GUESS: u32 = 2;
+    pub const CALLER: u32 = 3;
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Walk {
+    top: Registers,
+    at: Cursor,
+    anchor: Cursor,
+    stack_end: u64,
+    /// The last method, and the last name of a blob with its first bytes: the next frame often has the same.
+    method: u64,
+    identity: Identity,
+    name: u64,
+    name_start: u64,
+    /// Copies of the current frame's structures, too large for the kernel's stack.
+    blob: [u8; BLOB_BYTES],
+    const_method: [u8; CONST_METHOD_BYTES],
+    slots: [u8; SLOTS_BELOW + 16],
+    phase: u32,
+    is_in_java: u32,
+    /// The number of the next guess, the steps that must still succeed, and the frames that are certain.
+    guess: u32,
+    unproved: u32,
+    certain: u32,
+    natives: u32,
+    pub record: Record,
+}
+
+/// A walk's result, as it goes to the loader. The walker sets the header's `frames`, `outcome` and `java_thread`.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Record {
+    pub header: StackHeader,
+    /// Innermost first.
+    pub frames: [Frame; MAX_FRAMES],
+}
+
+/// `Err` ends the walk, with that outcome.
+type Step = Result<(), u32>;
+
+#[inline(always)]
+fn readable<T>(value: Option<T>) -> Result<T, u32> {
+    value.ok_or(outcome::UNREADABLE)
+}
+
+impl Walk {
+    /// Frames that are already there, such as the kernel's, stay on top.
+    #[inline(always)]
+    pub fn start(&mut self, layout: &Layout, memory: &impl Memory, top: &Registers) {
+        self.top = *top;
+        self.at = Cursor { sp: top.sp, pc: top.pc, fp: top.fp };
+        (self.anchor, self.stack_end) = (Cursor::default(), top.sp.wrapping_add(ASSUMED_STACK_BYTES));
+        (self.is_in_java, self.guess, self.unproved, self.natives) = (0, 0, 0, 0);
+        (self.method, self.name, self.record.header.outcome) = (0, 0, outcome::TOO_DEEP);
+        self.phase = if layout.is_generated(top.pc) { phase::TOP } else { phase::NATIVE };
+
+        let thread =
+            if layout.thread_slot == 0 { Some(top.r15) } else { memory.field(top.tls, layout.thread_slot) };
+        if let Some(thread) = thread {
+            self.adopt(layout, memory, thread);
+        }
+    }
+
+    /// Takes `thread` for the current one if its stack is ours.
+    #[inline(always)]
+    fn adopt(&mut self, layout: &Layout, memory: &impl Memory, thread: u64) -> Option<()> {
+        let base: u64 = memory.field(thread, layout.stack_base)?;
+        if base.wrapping_sub(self.top.sp) > memory.field(thread, layout.stack_size)? {
+            return None;
+        }
+        (self.record.header.java_thread, self.stack_end) = (thread, base);
+        // In a thread of the collector these fields are something else, which will not point into its stack.
+        self.is_in_java = (memory.field::<u32>(thread, layout.thread_state)? == layout.in_java).into();
+        let anchor: Cursor = memory.field(thread, layout.thread_anchor)?;
+        if self.is_on_stack(anchor.sp, self.top.sp) {
+            self.anchor = anchor;
+        }
+        Some(())
+    }
+
+    #[inline(always)]
+    fn is_on_stack(&self, address: u64, lowest: u64) -> bool {
+        address >= lowest && address < self.stack_end
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, frame: Frame) -> Step {
+        *self.record.frames.get_mut(opaque(self.record.header.frames as usize)).ok_or(outcome::TOO_DEEP)? =
+            frame;
+        self.record.header.frames += 1;
+        Ok(())
+    }
+
+    /// Returns false at the end.
+    #[inline(always)]
+    pub fn step(&mut self, layout: &Layout, memory: &impl Memory) -> bool {
+        let result = match self.phase {
+            phase::NATIVE => self.native(layout, memory),
+            phase::GUESS => self.next_guess(layout, memory),
+            _ => self.generated(layout, memory),
+        };
+        match result {
+            Ok(()) => {}
+            Err(outcome::UNREADABLE | outcome::UNKNOWN_CODE | outcome::BAD_INTERPRETED_FRAME)
+                if self.unproved > 0 =>
+            {
+                (self.record.header.frames, self.phase) = (self.certain, phase::GUESS);
+            }
+            Err(outcome) => {
+                self.record.header.outcome = outcome;
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Follows frame pointers, which libjvm keeps, as far as they go.
+    #[inline(always)]
+    fn native(&mut self, layout: &Layout, memory: &impl Memory) -> Step {
+        let Cursor { sp, pc, fp } = self.at;
+        // A return address may lie just past the end of its function.
+        self.push(Frame::new(kind::NATIVE, pc.wrapping_sub((self.natives > 0).into()), 0, 0))?;
+        self.natives += 1;
+        let is_called_by_java = self.anchor.sp == 0 && self.is_in_java != 0;
+        // A function without a frame leaves rbp as Java code had it.
+        let is_frameless = is_called_by_java
+            && self.natives == 1
+            && memory.read(sp).is_some_and(|pc| layout.is_generated(pc));
+
+        let is_linked =
+            self.is_on_stack(fp, sp) && (self.anchor.sp == 0 || fp < self.anchor.sp) && !is_frameless;
+        if let Some([caller_fp, caller_pc]) = is_linked.then(|| memory.read::<[u64; 2]>(fp)).flatten() {
+            self.at = Cursor { sp: fp.wrapping_add(16), pc: caller_pc, fp: caller_fp };
+            if !layout.is_generated(caller_pc) && caller_pc != 0 && self.natives < MAX_NATIVE_FRAMES {
+                return Ok(());
+            }
+        } else {
+            self.at = Cursor { sp: sp.wrapping_add(8), pc: memory.read(sp).unwrap_or(0), fp };
+        }
+        if self.anchor.sp != 0 {
+            return self.resume_at(self.anchor, memory);
+        }
+        if !is_called_by_java {
+            return Err(outcome::NOT_JAVA);
+        }
+        (self.top.sp, self.top.fp) = (sp, fp);
+        self.try_guess(self.at);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn resume_at(&mut self, anchor: Cursor, memory: &impl Memory) -> Step {
+        (self.at, self.phase) = (anchor, phase::CALLER);
+        if anchor.pc == 0 {
+            self.at.pc = readable(memory.read(anchor.sp.wrapping_sub(8)))?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn try_guess(&mut self, caller: Cursor) {
+        (self.at, self.phase, self.certain, self.unproved) =
+            (caller, phase::CALLER, self.record.header.frames, PROOF_STEPS);
+    }
+
+    #[inline(always)]
+    fn next_guess(&mut self, layout: &Layout, memory: &impl Memory) -> Step {
+        let Registers { sp, fp, rax, r13, .. } = self.top;
+        self.guess += 1;
+        let caller = match self.guess {
+            // An adapter, or an interpreted method's entry: the return address moves between the stack and rax.
+            1 | 2 if self.is_on_stack(r13, sp) => Some(Cursor {
+                sp: r13,
+                pc: if self.guess == 1 { memory.read(sp).unwrap_or(0) } else { rax },
+                fp,
+            }),
+            3 if fp.wrapping_sub(sp) < STUB_FRAME_BYTES => below(memory, fp.wrapping_add(16)),
+            ..=3 => None,
+            guess if guess < 4 + SCANNED_SLOTS => {
+                let slot = sp.wrapping_add(u64::from(guess - 4) * 8);
+                memory.read(slot).map(|pc| Cursor { sp: slot.wrapping_add(8), pc, fp })
+            }
+            _ => return Err(if self.natives > 0 { outcome::NO_ANCHOR } else { outcome::TOP_FRAME }),
+        };
+        if let Some(caller) = caller.filter(|caller| layout.is_generated(caller.pc)) {
+            self.try_guess(caller);
+        }
+        Ok(())
+    }
+
+    /// One frame of code that the JVM generated.
+    #[inline(always)]
+    fn generated(&mut self, layout: &Layout, memory: &impl Memory) -> Step {
+        let Cursor { sp, pc, fp } = self.at;
+        let is_top = self.phase == phase::TOP;
+        let blob = if layout.is_interpreter(pc) { None } else { layout.blob_at(memory, pc) };
+        let name_start = blob.and_then(|blob| self.load_blob(layout, memory, blob));
+        if is_top && name_start == Some(FLUSH_STUB) {
+            // The one stub that the JVM's own code calls often. It has no frame.
+            (self.at.pc, self.at.sp, self.phase) =
+                (readable(memory.read(sp))?, sp.wrapping_add(8), phase::NATIVE);
+            return Ok(());
+        }
+        if is_top && self.anchor.sp != 0 {
+            return self.resume_at(self.anchor, memory);
+        }
+        if is_top {
+            // Whatever fails from here on is taken for a wrong guess.
+            self.try_guess(self.at);
+        }
+
+        let caller = if pc == layout.call_stub_return
+            || (is_top && pc.abs_diff(layout.call_stub_return) < CALL_STUB_BYTES)
+        {
+            let wrapper: u64 = readable(memory.read(fp.wrapping_sub(CALL_WRAPPER)))?;
+            if !self.is_on_stack(fp, sp) || !self.is_on_stack(wrapper, fp) {
+                return Err(outcome::UNKNOWN_CODE);
+            }
+            return self.leave_java(memory, wrapper.wrapping_add(layout.wrapper_anchor.into()));
+        } else if layout.is_interpreter(pc) {
+            self.interpreted(layout, memory, is_top)?
+        } else {
+            let blob = blob.ok_or(outcome::UNKNOWN_CODE)?;
+            let size = u64::from(self.blob_field(layout.blob_frame_size)?) * 8;
+            match readable(name_start)? {
+                NMETHOD | NATIVE_NMETHOD => self.compiled(layout, memory, blob, size, is_top)?,
+                UPCALL_STUB if layout.upcall_frame_data != 0 && !is_top => {
+                    let data: u32 = self.blob_field(layout.upcall_frame_data)?;
+                    return self.leave_java(memory, sp.wrapping_add(data.into()));
+                }
+                _ => {
+                    self.push(Frame::new(
+                        kind::STUB,
+                        blob,
+                        self.name as u32,
+                        if is_top { 0 } else { pc.wrapping_sub(blob) },
+                    ))?;
+                    self.stub(layout, memory, size, is_top)
+                }
+            }
+        };
+
+        if is_top {
+            self.certain = self.record.header.frames;
+        }
+        let caller = readable(caller)?;
+        if !self.is_on_stack(caller.sp, sp.wrapping_add((!is_top).into())) || !layout.is_generated(caller.pc)
+        {
+            return Err(outcome::UNKNOWN_CODE);
+        }
+        self.unproved = self.unproved.saturating_sub((!is_top).into());
+        self.at = caller;
+        Ok(())
+    }
+
+    /// Returns the first bytes of the blob's name.
+    #[inline(always)]
+    fn load_blob(&mut self, layout: &Layout, memory: &impl Memory, blob: u64) -> Option<u64> {
+        memory.fill(blob, &mut self.blob)?;
+        let name = field_in(&self.blob, layout.blob_name).filter(|&name| name != 0)?;
+        if name != self.name {
+            (self.name_start, self.name) = (memory.read(name)?, name);
+        }
+        Some(self.name_start)
+    }
+
+    #[inline(always)]
+    fn blob_field(&self, offset: u32) -> Result<u32, u32> {
+        readable(field_in(&self.blob, offset))
+    }
+
+    /// Native code called Java here, and saved the anchor of any Java frames further down.
+    #[inline(always)]
+    fn leave_java(&mut self, memory: &impl Memory, saved_anchor: u64) -> Step {
+        let anchor: Cursor = readable(memory.read(saved_anchor))?;
+        if anchor.sp != 0 && !self.is_on_stack(anchor.sp, saved_anchor) {
+            return Err(outcome::UNKNOWN_CODE);
+        }
+        self.unproved = 0;
+        if anchor.sp == 0 { Err(outcome::WHOLE) } else { self.resume_at(anchor, memory) }
+    }
+
+    #[inline(always)]
+    fn interpreted(
+        &mut self,
+        layout: &Layout,
+        memory: &impl Memory,
+        is_top: bool,
+    ) -> Result<Option<Cursor>, u32> {
+        let Cursor { sp, pc, fp } = self.at;
+        let Registers { rbx, r13, .. } = self.top;
+        if is_top && self.is_on_stack(r13, sp) {
+            // A call is under way, and the callee's frame is not whole. The guesses cover the time before `push rbp`.
+            return Ok(below(memory, fp.wrapping_add(16))
+                .filter(|_| fp >= sp && fp < r13)
+                .map(|caller| Cursor { sp: r13, ..caller }));
+        }
+        if is_top && let Some(is_on_stack) = x86::in_interpreter_return(readable(memory.read(pc))?) {
+            return Ok(if is_on_stack { memory.read(sp) } else { Some(r13) }.map(|pc| Cursor {
+                sp: rbx,
+                pc,
+                fp,
+            }));
+        }
+
+        if !self.is_on_stack(fp, sp) {
+            return Err(outcome::BAD_INTERPRETED_FRAME);
+        }
+        readable(memory.fill(fp.wrapping_sub(SLOTS_BELOW as u64), &mut self.slots))?;
+        let slot = |offset: u32| {
+            readable(field_in::<u64, _>(&self.slots, (SLOTS_BELOW as u32).wrapping_sub(offset)))
+        };
+        let caller = Cursor { sp: slot(SENDER_SP)?, fp: slot(0)?, pc: slot(8u32.wrapping_neg())? };
+        let (method, saved) = (slot(METHOD)?, slot(layout.bytecode_pointer)?);
+        if method != self.method || method == 0 {
+            self.identity = layout
+                .identify(memory, method, &mut self.const_method)
+                .ok_or(outcome::BAD_INTERPRETED_FRAME)?;
+            self.method = method;
+        }
+        let identity = self.identity;
+        let (live, saved) = (r13.wrapping_sub(identity.bytecode), saved.wrapping_sub(identity.bytecode));
+        let size = u64::from(identity.code_size);
+        let index = match size {
+            // A native method.
+            0 => 0,
+            _ if is_top && live < size => live,
+            _ if saved < size => saved,
+            _ => return Err(outcome::BAD_INTERPRETED_FRAME),
+        };
+        self.push(Frame::new(kind::INTERPRETED, method, identity.check, index))?;
+        Ok(Some(caller))
+    }
+
+    #[inline(always)]
+    fn compiled(
+        &mut self,
+        layout: &Layout,
+        memory: &impl Memory,
+        blob: u64,
+        size: u64,
+        is_top: bool,
+    ) -> Result<Option<Cursor>, u32> {
+        let Cursor { sp, mut pc, fp } = self.at;
+        let offset = |field| self.blob_field(field).map(u64::from);
+        let is_in_stubs = pc.wrapping_sub(blob) >= offset(layout.stub_offset)?;
+        if is_in_stubs && !is_top {
+            // The frame is marked for deoptimization: it returns to a handler, and keeps its real pc in a slot.
+            pc = readable(memory.read(sp.wrapping_add(offset(layout.original_pc_offset)?)))?;
+        }
+        let built = if is_top {
+            readable(built_at(memory, readable(self.verified_entry(layout, blob))?, pc, is_in_stubs))?
+        } else {
+            Built::Whole
+        };
+        if !(is_top && is_in_stubs) {
+            self.push(Frame::new(
+                kind::COMPILED,
+                blob,
+                offset(layout.compile_id)? as u32,
+                pc.wrapping_sub(blob),
+            ))?;
+        }
+
+        let with_live_fp = |sp: u64| memory.read(sp.wrapping_sub(8)).map(|pc| Cursor { sp, pc, fp });
+        Ok(match built {
+            Built::ReturnAddress => with_live_fp(sp.wrapping_add(8)),
+            Built::FramePointer => below(memory, sp.wrapping_add(16)),
+            Built::Space => with_live_fp(sp.wrapping_add(size)),
+            // The frame that enters a virtual thread is larger by that thread's stack arguments.
+            Built::Whole => match below(memory, sp.wrapping_add(size)) {
+                Some(caller)
+                    if !layout.is_generated(caller.pc)
+                        && !is_top
+                        && fp.wrapping_sub(sp.wrapping_add(size)) < 256 =>
+                {
+                    below(memory, fp.wrapping_add(16))
+                }
+                caller => caller,
+            },
+        })
+    }
+
+    #[inline(always)]
+    fn verified_entry(&self, layout: &Layout, blob: u64) -> Option<u64> {
+        if layout.blob_code_offset == 0 {
+            return field_in(&self.blob, layout.verified_entry);
+        }
+        let code = blob.wrapping_add(field_in::<u32, _>(&self.blob, layout.blob_code_offset)?.into());
+        Some(code.wrapping_add(field_in::<u16, _>(&self.blob, layout.verified_entry)?.into()))
+    }
+
+    #[inline(always)]
+    fn stub(&self, layout: &Layout, memory: &impl Memory, size: u64, is_top: bool) -> Option<Cursor> {
+        let Cursor { sp, fp, .. } = self.at;
+        if is_top && let Some(pc) = memory.read(sp).filter(|&pc| layout.is_generated(pc)) {
+            return Some(Cursor { sp: sp.wrapping_add(8), pc, fp });
+        }
+        let has_frame_pointer = fp.wrapping_sub(sp) < STUB_FRAME_BYTES;
+        match size {
+            0 if is_top && !has_frame_pointer => None,
+            1.. if !(is_top && has_frame_pointer) => below(memory, sp.wrapping_add(size)),
+            _ => below(memory, fp.wrapping_add(16)),
+        }
+    }
+}
+
+/// The caller whose stack pointer is `sp`: its return address and frame pointer lie just below.
+#[inline(always)]
+fn below(memory: &impl Memory, sp: u64) -> Option<Cursor> {
+    memory.read::<[u64; 2]>(sp.wrapping_sub(16)).map(|[fp, pc]| Cursor { sp, pc, fp })
+}
+
+#[inline(always)]
+fn built_at(memory: &impl Memory, entry: u64, mut pc: u64, is_in_stubs: bool) -> Option<Built> {
+    if pc <= entry || is_in_stubs {
+        return Some(Built::ReturnAddress);
+    }
+    let mut code = memory.read(pc)?;
+    if x86::is_pop_rbp(code) {
+        return Some(Built::FramePointer);
+    }
+    if pc - entry < x86::PROLOGUE_BYTES {
+        let built = x86::in_prologue(memory.read(pc - 1)?, code);
+        if built != Built::Whole {
+            return Some(built);
+        }
+    }
+    for _ in 0..3 {
+        match x86::epilogue_step(code) {
+            Some(0) => return Some(Built::ReturnAddress),
+            Some(length) => pc = pc.wrapping_add(length),
+            None => break,
+        }
+        code = memory.read(pc)?;
+    }
+    Some(Built::Whole)
+}
