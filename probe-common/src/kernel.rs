@@ -158,6 +158,12 @@ pub struct StackCount {
     pub count: Shared<u64>,
 }
 
+/// Why a stack was walked.
+pub mod purpose {
+    pub const SAMPLE: u32 = 0;
+    pub const CALL: u32 = 1;
+}
+
 /// A stack that has just taken a slot. Followed by its frames.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -165,11 +171,14 @@ pub struct StackHeader {
     pub tag: u32,
     pub thread: u32,
     pub position: Position,
-    /// 0 for a CPU sample; otherwise the woven method that is being called.
+    pub purpose: u32,
+    /// The woven method that is being called, if that is the purpose.
     pub callee: Key,
     pub outcome: u32,
     pub frames: u32,
     pub slot: u32,
+    pub padding: u32,
+    pub hash: u64,
     /// The count of the stack that had the slot before.
     pub evicted: u64,
     /// HotSpot's structure for the thread, or 0.

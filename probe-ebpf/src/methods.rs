@@ -140,10 +140,10 @@ fn class_unloaded(context: ProbeContext) -> u32 {
 #[uprobe]
 fn thread_named(context: ProbeContext) -> u32 {
     Run::current().and_then(|run| {
-        let serial = run.current_thread()?.serial;
+        let tid = run.current_thread()?.inner_tid;
         let arguments = Arguments::of(&context)?;
         let tag = if arguments.get(4)? != 0 { tag::DAEMON_THREAD_NAME } else { tag::THREAD_NAME };
-        run.emit_text(tag, serial, arguments.get(0)?, arguments.get(1)?)
+        run.emit_text(tag, tid, arguments.get(0)?, arguments.get(1)?)
     });
     0
 }

@@ -109,9 +109,10 @@ impl Run {
         }
         scratch.walk.record.header = StackHeader {
             tag: tag::STACK,
-            thread: thread.serial,
+            thread: thread.inner_tid,
             position,
             callee,
+            purpose: (callee != 0).into(),
             ..StackHeader::default()
         };
         if matches!(context, Context::Interrupt) {
@@ -148,7 +149,8 @@ impl Run {
             return Some(());
         }
         let record = &mut scratch.walk.record;
-        (record.header.slot, record.header.evicted) = (slot, entry.count.get());
+        (record.header.slot, record.header.evicted, record.header.hash) =
+            (slot, entry.count.get(), scratch.hash);
         let size =
             size_of::<StackHeader>() + opaque(header.frames as usize).min(MAX_FRAMES) * size_of::<Frame>();
         // SAFETY: `size` is within the record.

@@ -27,7 +27,7 @@ fn sample_position(_: PerfEventContext) -> u32 {
     refresh(thread);
     run.emit(&Sample {
         tag: tag::SAMPLE,
-        thread: thread.serial,
+        thread: thread.inner_tid,
         position: run.position(thread),
         pc: user_registers().map_or(0, |user| user.rip),
         after_return: thread.after_return,

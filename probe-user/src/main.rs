@@ -1,7 +1,7 @@
 //! The `jvmprobe` binary. Data flows one way:
 //!
 //! ```text
-//! target -> hotspot -> plan -> capture -> model -> analysis -> output
+//! target -> hotspot -> plan -> capture -> model -> ledger -> analysis -> output
 //!                                 |
 //!                              rewrite
 //! ```
@@ -11,6 +11,7 @@ mod capture;
 mod cli;
 mod destination;
 mod hotspot;
+mod ledger;
 mod model;
 mod output;
 mod plan;

@@ -2,21 +2,22 @@
 
 use crate::{
     analysis::Analysis,
-    capture::{Capture, HELPER_LIBRARY, Helper, POLL_INTERVAL},
+    capture::{Capture, HELPER_LIBRARY, Helper},
     cli::Options,
     destination::{self, ReportFile},
     hotspot::Jvm,
-    model::Profile,
-    plan::{Plan, Selection},
+    ledger::Ledger,
+    model::{Profile, Source},
+    plan::Plan,
     progress::Progress,
     say,
     target::{self, Target, launch},
 };
 use anyhow::{Result, bail};
-use std::{future::pending, sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc};
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
-    time::{self, MissedTickBehavior},
+    time,
 };
 
 /// Returns the exit status.
@@ -30,7 +31,7 @@ pub async fn run(options: &Options) -> Result<u8> {
     let (profile, mut launched) = match (running, options.command.split_first()) {
         (Some(target), _) => {
             let capture = start(&target, Jvm::inspect_running(&target)?, None, options)?;
-            (trace(capture, &target, options, &mut stop).await, None)
+            (trace(capture, options, &mut stop).await, None)
         }
         (None, Some((program, arguments))) => {
             let (mut launched, socket) = launch::launch(program, arguments, HELPER_LIBRARY)?;
@@ -40,7 +41,7 @@ pub async fn run(options: &Options) -> Result<u8> {
             };
             let target = Target::open(launched.pid())?;
             match Jvm::inspect(&target).and_then(|jvm| start(&target, jvm, Some(helper), options)) {
-                Ok(capture) => (trace(capture, &target, options, &mut stop).await, Some(launched)),
+                Ok(capture) => (trace(capture, options, &mut stop).await, Some(launched)),
                 Err(error) => {
                     launched.kill();
                     return Err(error);
@@ -50,17 +51,17 @@ pub async fn run(options: &Options) -> Result<u8> {
         (None, None) => bail!("give --pid PID, or a command after --"),
     };
 
-    let analysis = profile.as_ref().ok().map(Analysis::of);
+    let analysis = Analysis::of(&profile);
     let mut written = Ok(());
-    for (file, analysis) in files.iter_mut().zip(analysis.iter().cycle()) {
-        written = written.and(file.write(analysis, &options.focus));
+    for file in &mut files {
+        written = written.and(file.write(&analysis, &options.focus));
     }
     let status = launched.as_mut().map_or(Ok(0), launch::Launched::wait)?;
     // A report that could not be saved is printed, so that the run is not lost.
-    if let Some(analysis) = analysis.filter(|_| files.is_empty() || written.is_err()) {
+    if files.is_empty() || written.is_err() {
         destination::print(&analysis, &options.focus)?;
     }
-    profile.and(written).map(|()| status)
+    written.map(|()| status)
 }
 
 fn start<'a>(
@@ -69,8 +70,7 @@ fn start<'a>(
     waiting: Option<Helper>,
     options: &Options,
 ) -> Result<Capture<'a>> {
-    let selection = Selection { include: options.trace.clone(), exclude: options.exclude.clone() };
-    let plan = Plan::new(&jvm, selection, options.max_contexts, options.rate)?;
+    let plan = Plan::new(&jvm, &options.request())?;
     let is_starting = waiting.is_some();
     let mut capture = Capture::start(target, jvm, &plan, waiting)?;
 
@@ -87,12 +87,7 @@ fn start<'a>(
     Ok(capture)
 }
 
-async fn trace(
-    mut capture: Capture<'_>,
-    target: &Target,
-    options: &Options,
-    stop: &mut Stop,
-) -> Result<Profile> {
+async fn trace(mut capture: Capture<'_>, options: &Options, stop: &mut Stop) -> Profile {
     let dying = Arc::clone(&capture.dying);
     let mut deadline = std::pin::pin!(async {
         match options.duration {
@@ -100,24 +95,34 @@ async fn trace(
             None => pending().await,
         }
     });
-    let mut ticks = time::interval(POLL_INTERVAL);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let (mut ledger, mut gathered, mut source) = (Ledger::default(), 0u64, Source::Sample);
     let mut progress = Progress::new(options.duration);
     loop {
         tokio::select! {
             () = &mut deadline => break,
             () = stop.requested() => break,
             () = dying.notified() => break,
-            _ = ticks.tick() => {
-                if !capture.poll() || target.exits_within(Duration::ZERO) {
+            () = time::sleep(capture.poll_interval()) => {
+                if let Some(chunk) = capture.poll() {
+                    source = chunk.definitions.run.as_ref().map_or(source, |run| run.source);
+                    let calls = chunk.figures.counts.iter().map(|(_, counts)| counts.calls);
+                    let (start, things) = match source {
+                        Source::Sample => (gathered + chunk.figures.walks.samples, "samples"),
+                        _ => (gathered, "calls"),
+                    };
+                    gathered = calls.fold(start, u64::saturating_add);
+                    progress.update(|| (gathered, things));
+                    ledger.add(chunk);
+                }
+                if capture.has_ended() {
                     break;
                 }
-                progress.update(|| capture.progress());
             }
         }
     }
     drop(progress);
-    capture.finish()
+    ledger.add(capture.finish());
+    ledger.profile()
 }
 
 /// Listening starts early, so that a signal during the attach leaves nothing half done.

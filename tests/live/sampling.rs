@@ -71,7 +71,9 @@ fn every_kind_of_frame(jdk: &Jdk) -> Result<()> {
         report.text
     );
     assert!(
-        time_in(&|library, name| library == "libjvm.so" && name.ends_with("::run")) > 2e7,
+        time_in(&|library, name| library == "libjvm.so"
+            && (name.ends_with("::run") || name == "GangWorker::loop"))
+            > 2e7,
         "{}",
         report.text
     );

@@ -1,8 +1,6 @@
 //! Which methods would be worth counting.
 
-use crate::model::{Kind, Method, MethodId, Profile};
-
-const JDK_PACKAGES: [&str; 4] = ["java.", "javax.", "jdk.", "sun."];
+use crate::model::{Method, MethodId, Profile};
 
 /// The application's methods that used the most CPU, their calls into the JDK and native code included.
 pub fn hottest_own_methods(profile: &Profile, count: usize) -> Vec<MethodId> {
@@ -24,8 +22,6 @@ pub fn hottest_own_methods(profile: &Profile, count: usize) -> Vec<MethodId> {
 
 /// The name will be pasted into a root shell, so it must hold nothing that a shell would act on.
 fn can_be_suggested(method: &Method) -> bool {
-    method.kind == Kind::Java
-        && !JDK_PACKAGES.iter().any(|package| method.class.starts_with(package))
-        && !method.class.contains("$$Lambda")
+    method.is_application()
         && method.qualified_name().chars().all(|letter| letter.is_alphanumeric() || "._$<>".contains(letter))
 }

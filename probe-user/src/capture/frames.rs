@@ -54,8 +54,8 @@ fn remember<K: std::hash::Hash + Eq, V: Clone>(cache: &mut FxHashMap<K, V>, key:
     cache.entry(key).or_insert(value).clone()
 }
 
-impl Frames {
-    pub fn new() -> Self {
+impl Default for Frames {
+    fn default() -> Self {
         let (methods, ids, loaders, frames, java, inlined) = Default::default();
         let mut this = Self {
             methods,
@@ -71,7 +71,9 @@ impl Frames {
         this.gone = this.marker("[code that was freed before it could be named]");
         this
     }
+}
 
+impl Frames {
     pub fn method(&self, seen: Seen) -> &Method {
         &self.methods[seen as usize]
     }

@@ -46,6 +46,7 @@ fn ring_bytes(plan: &Plan, cpus: u32) -> u32 {
     wanted.clamp(1 << 20, 16 << 20).next_power_of_two()
 }
 
+const BUSY_BYTES: usize = 128 << 10;
 const MAX_CUT_TIMES: u32 = 1 << 15;
 /// The deepest stacks of all live threads, added up.
 const MAX_FRAMES: u32 = 1 << 18;
@@ -139,12 +140,11 @@ impl Kernel {
         self.layout[0].set(*layout);
     }
 
-    pub fn stack_count(&self, slot: u32) -> u64 {
-        self.stacks.get(slot as usize).map_or(0, |stack| stack.count.get())
-    }
-
-    pub fn cached_stack_counts(&self) -> u64 {
-        self.stacks.iter().map(|stack| stack.count.get()).sum()
+    /// `None` if another stack has taken the slot.
+    pub fn stack_count(&self, slot: u32, hash: u64) -> Option<u64> {
+        let stack = self.stacks.get(slot as usize)?;
+        // The kernel changes the hash first.
+        Some(stack.count.get()).filter(|_| stack.hash.get() == hash)
     }
 
     /// `address` is that of a function in the helper.
@@ -188,16 +188,23 @@ impl Kernel {
         &self.frames
     }
 
-    /// Takes what the programs have sent since the last time.
-    pub fn records(&mut self) -> Vec<Vec<u8>> {
+    /// Takes what the programs have sent since the last time, and tells whether that was much.
+    pub fn records(&mut self) -> (Vec<Vec<u8>>, bool) {
         if let Some(logger) = &mut self.logger {
             logger.flush();
         }
-        std::iter::from_fn(|| self.ring.next().map(|record| record.to_vec())).collect()
+        let records: Vec<_> = std::iter::from_fn(|| self.ring.next().map(|record| record.to_vec())).collect();
+        let is_much = records.iter().map(Vec::len).sum::<usize>() > BUSY_BYTES;
+        (records, is_much)
     }
 
     pub fn live_threads(&self) -> Vec<Thread> {
-        self.threads.iter().filter(|entry| peek(&entry.owner) != 0).map(|entry| entry.thread.get()).collect()
+        self.threads
+            .iter()
+            .filter(|entry| peek(&entry.owner) != 0)
+            .map(|entry| entry.thread.get())
+            .filter(|thread| thread.inner_tid != 0)
+            .collect()
     }
 
     /// CPU and off-CPU time in flat nodes.

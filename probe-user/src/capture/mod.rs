@@ -1,15 +1,15 @@
-//! Runs the plan against a live JVM, and turns what it gathers into a [`Profile`].
+//! Runs the plan against a live JVM, and turns what it gathers into [`Chunk`]s.
 
-mod assemble;
 mod btf;
-mod contexts;
 mod frames;
+mod harvest;
 mod helper;
 mod kernel;
 mod multi_uprobe;
 mod native;
+mod nodes;
 mod placing;
-mod samples;
+mod records;
 mod stacks;
 mod threads;
 mod timer;
@@ -21,33 +21,29 @@ mod weaver;
 pub use helper::{Helper, LIBRARY as HELPER_LIBRARY};
 
 use crate::{
-    hotspot::{Jvm, decode},
-    model::{self, Lost, Profile, Source},
+    hotspot::Jvm,
+    model::{self, Chunk, Lost, Run, Source},
     plan::{self, Plan},
     target::{Target, attach},
 };
 use anyhow::{Context, Result, bail, ensure};
+use harvest::Said;
 use kernel::Kernel;
-use probe_common::{
-    kernel::{Sample, StackHeader, Text, Thread, ThreadEnded, tag},
-    protocol::{Command, Purpose},
-    tree::Key,
-    walk::Frame,
-};
+use nodes::Nodes;
+use probe_common::protocol::{Command, Purpose};
 use rustix::time::{ClockId, clock_gettime};
-use samples::Samples;
 use std::{sync::Arc, time::Duration};
 use threads::Threads;
 use tokio::sync::Notify;
 use usdt::Usdt;
 use walked::Walked;
 use weave::Weave;
-use zerocopy::FromBytes;
 
-/// How often [`Capture::poll`] should be called: compiled code must be read before the JVM frees it.
-pub const POLL_INTERVAL: Duration = Duration::from_millis(200);
-/// Slower chores are done at every so many polls.
-const POLLS_PER_SECOND: u32 = 5;
+/// Compiled code must be read before the JVM frees it.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// While the kernel's buffer is filling fast.
+const SHORT_POLL_INTERVAL: Duration = Duration::from_millis(20);
+const CHUNK_NS: u64 = 1_000_000_000;
 
 const APPROXIMATE: &str = "Time among inlined methods is approximate: this JVM records them only at safepoints. Start it \
                            with -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints for the exact split.";
@@ -61,14 +57,15 @@ pub struct Capture<'a> {
     usdt: Option<Usdt>,
     weave: Option<Weave>,
     walked: Walked,
-    samples: Samples,
+    nodes: Nodes,
     threads: Threads,
-    /// Kept until the helper has had the chance to name them.
-    ended: Vec<Thread>,
-    profile: Profile,
+    run: Run,
+    /// The next one, as far as it has been filled.
+    chunk: Chunk,
+    said: Said,
     started_ns: u64,
-    loader_started_ns: u64,
-    polls: u32,
+    harvested_ns: u64,
+    is_busy: bool,
     /// Signalled when the JVM is about to exit. It waits for [`Self::finish`].
     pub dying: Arc<Notify>,
 }
@@ -90,16 +87,17 @@ impl<'a> Capture<'a> {
         let mut capture = Self {
             kernel: Kernel::attach(target, &jvm, plan)?,
             threads: Threads::new(&target.namespace()?),
-            profile: Profile { source: plan.source, jvm: about, ..Profile::default() },
+            run: Run { source: plan.source, jvm: about, ..Run::default() },
             usdt: (plan.source == Source::Usdt).then(|| Usdt::new(&plan.sites)),
             weave: (plan.source == Source::Weave).then(|| Weave::new(plan.selection.clone())),
-            walked: Walked::new(),
+            walked: Walked::default(),
             helper: None,
-            samples: Samples::default(),
-            ended: Vec::new(),
+            nodes: Nodes::default(),
+            chunk: Chunk::default(),
+            said: Said::default(),
             started_ns: 0,
-            loader_started_ns: 0,
-            polls: 0,
+            harvested_ns: 0,
+            is_busy: false,
             dying: Arc::default(),
             target,
             jvm,
@@ -119,8 +117,8 @@ impl<'a> Capture<'a> {
             self.open_helper(plan, waiting, Purpose::Holding)?;
         } else {
             self.prepare_walker()?;
-            self.profile.is_approximate = !self.jvm.is_on(plan::DEBUG_INFO);
-            self.profile.notes.extend(self.profile.is_approximate.then(|| APPROXIMATE.into()));
+            self.run.is_approximate = !self.jvm.is_on(plan::DEBUG_INFO);
+            self.run.notes.extend(self.run.is_approximate.then(|| APPROXIMATE.into()));
         }
         self.begin();
         Ok(())
@@ -128,8 +126,8 @@ impl<'a> Capture<'a> {
 
     fn start_probing(&mut self, plan: &Plan, waiting: Option<Helper>) -> Result<()> {
         match self.open_helper(plan, waiting, Purpose::Describing) {
-            Err(error) if !self.profile.jvm.was_started => {
-                self.profile.notes.push(format!("Source files, lines and loaders are missing: {error:#}."));
+            Err(error) if !self.run.jvm.was_started => {
+                self.run.notes.push(format!("Source files, lines and loaders are missing: {error:#}."));
             }
             other => other?,
         }
@@ -142,14 +140,14 @@ impl<'a> Capture<'a> {
         self.run_up_to_main()?;
         self.prepare_walker()?;
         if let (Some(weave), Some(helper)) = (&mut self.weave, &self.helper) {
-            weave.start(self.target, &self.jvm, &mut self.kernel, helper, self.profile.jvm.was_started)?;
+            weave.start(self.target, &self.jvm, &mut self.kernel, helper, self.run.jvm.was_started)?;
         }
         self.begin();
         Ok(())
     }
 
     fn prepare_walker(&mut self) -> Result<()> {
-        let version = self.profile.jvm.version.as_deref().unwrap_or("of unknown version");
+        let version = self.run.jvm.version.as_deref().unwrap_or("of unknown version");
         ensure!(
             self.walked.prepare(&self.jvm, &self.kernel),
             "jvmprobe does not know the stack frames of JDK {version}; try a newer jvmprobe"
@@ -175,14 +173,15 @@ impl<'a> Capture<'a> {
     }
 
     fn run_up_to_main(&self) -> Result<()> {
-        let Some(helper) = self.helper.as_ref().filter(|_| self.profile.jvm.was_started) else {
+        let Some(helper) = self.helper.as_ref().filter(|_| self.run.jvm.was_started) else {
             return Ok(());
         };
         helper.resume().and_then(|()| helper.answer()).context("the JVM ended before it had started")
     }
 
     fn begin(&mut self) {
-        self.loader_started_ns = clock_ns(ClockId::ProcessCPUTime);
+        self.loader_time();
+        self.run.started_ns = clock_ns(ClockId::Realtime);
         self.started_ns = clock_ns(ClockId::Monotonic);
         self.kernel.set_running(true);
     }
@@ -204,7 +203,7 @@ impl<'a> Capture<'a> {
 
     /// The helper, unless it is only there to hold the JVM at its exit.
     fn serving_helper(&self) -> Option<&Helper> {
-        self.helper.as_ref().filter(|_| self.profile.source != Source::Sample)
+        self.helper.as_ref().filter(|_| self.run.source != Source::Sample)
     }
 
     /// What is being traced, to follow the word "Tracing".
@@ -223,127 +222,71 @@ impl<'a> Capture<'a> {
     pub fn warnings(&self) -> &[String] {
         match &self.weave {
             Some(weave) => &weave.warnings,
-            None if self.usdt.is_some() => &self.profile.notes,
+            None if self.usdt.is_some() => &self.run.notes,
             None => &[],
         }
     }
 
-    /// What has been gathered so far, and of what.
-    pub fn progress(&self) -> (u64, &'static str) {
-        match self.profile.source {
-            Source::Sample => (self.kernel.cached_stack_counts() + self.walked.walks.samples, "samples"),
-            Source::Usdt | Source::Weave => (contexts::calls(&self.kernel.trees()), "calls"),
-        }
+    /// When [`Self::poll`] should next be called.
+    pub fn poll_interval(&self) -> Duration {
+        if self.is_busy { SHORT_POLL_INTERVAL } else { POLL_INTERVAL }
     }
 
-    /// Returns false if the run cannot go on.
-    pub fn poll(&mut self) -> bool {
+    /// Gives a chunk about once a second.
+    pub fn poll(&mut self) -> Option<Chunk> {
         self.drain();
-        self.polls += 1;
-        if self.polls.is_multiple_of(POLLS_PER_SECOND) {
-            self.kernel.timer.vary();
-            self.name_threads(false);
+        let elapsed_ns = clock_ns(ClockId::Monotonic) - self.started_ns;
+        if elapsed_ns < self.harvested_ns + CHUNK_NS {
+            return None;
         }
-        self.weave.is_none() || self.helper.as_ref().is_some_and(Helper::is_connected)
+        self.kernel.timer.vary();
+        self.name_threads(self.harvested_ns == 0);
+        self.harvested_ns = elapsed_ns;
+        Some(self.harvest(None))
     }
 
-    fn drain(&mut self) {
-        let records = self.kernel.records();
-        self.jvm.memory.refresh();
-        if self.usdt.is_none() {
-            self.walked.prepare(&self.jvm, &self.kernel);
-        }
-        for record in records {
-            self.absorb(&record);
-        }
-    }
-
-    fn absorb(&mut self, record: &[u8]) -> Option<()> {
-        match u32::read_from_prefix(record).ok()?.0 {
-            tag::SAMPLE => {
-                let sample = Sample::read_from_prefix(record).ok()?.0;
-                self.samples.add(sample.thread, self.usdt.as_mut()?.locate(&self.kernel, &sample), 1);
-            }
-            tag::STACK => {
-                let (header, frames) = StackHeader::read_from_prefix(record).ok()?;
-                let frames: Vec<_> =
-                    frames.chunks(size_of::<Frame>()).flat_map(Frame::read_from_bytes).collect();
-                let stack = self.walked.name(self.target, &self.jvm, &frames);
-                self.walked.absorb(&header, &stack, self.weave.as_ref(), &self.kernel, &mut self.samples);
-                if self.weave.is_none() {
-                    self.threads.meet(&self.jvm, header.thread, header.java_thread);
-                }
-            }
-            tag::THREAD_ENDED => self.ended.push(ThreadEnded::read_from_prefix(record).ok()?.0.thread),
-            tag => {
-                let (header, copied) = Text::read_from_prefix(record).ok()?;
-                let text = match header.uncopied_at {
-                    0 => copied.get(..header.length as usize)?.to_vec(),
-                    address => self.jvm.memory.bytes(address, header.length as usize)?,
-                };
-                match tag {
-                    tag::CLASS_NAME..=tag::DESCRIPTOR => {
-                        self.usdt.as_mut()?.name(tag, header.subject as Key, text)
-                    }
-                    _ => self.threads.name(header.subject, decode(&text), tag == tag::DAEMON_THREAD_NAME),
-                }
-            }
-        }
-        Some(())
+    /// Whether there is nothing left to trace.
+    pub fn has_ended(&self) -> bool {
+        let has_lost_helper = self.weave.is_some() && !self.helper.as_ref().is_some_and(Helper::is_connected);
+        has_lost_helper || self.target.exits_within(Duration::ZERO)
     }
 
     /// Names the threads that have ended and, if asked, the live ones.
     fn name_threads(&mut self, live: bool) {
-        match self.serving_helper().and_then(|helper| helper.call(&Command::Threads { live }).ok()) {
-            Some(threads) => {
-                self.jvm.memory.refresh();
-                self.threads.describe(&self.jvm, threads);
-            }
-            None if live => self.threads.survey(&self.jvm),
-            None => {}
+        self.jvm.memory.refresh();
+        if live {
+            self.threads.survey(&self.jvm, self.target.tasks());
+        }
+        if let Some(threads) =
+            self.serving_helper().and_then(|helper| helper.call(&Command::Threads { live }).ok())
+        {
+            self.threads.hear_from_helper(&self.jvm, threads);
         }
         if let (Some(usdt), Some(helper)) = (&mut self.usdt, &self.helper) {
             usdt.describe(&self.jvm, helper);
         }
-        for thread in std::mem::take(&mut self.ended) {
-            self.add_thread(&thread, false);
-        }
-    }
-
-    fn add_thread(&mut self, thread: &Thread, alive: bool) {
-        self.threads.add(thread, alive);
-        self.walked.add_dropped(thread, self.weave.is_some(), &mut self.samples);
     }
 
     /// Stops tracing, and leaves the JVM as it was found.
-    pub fn finish(mut self) -> Result<Profile> {
+    pub fn finish(mut self) -> Chunk {
         let is_frozen =
             self.serving_helper().is_some_and(|helper| helper.call::<()>(&Command::Freeze).is_ok());
         self.kernel.set_running(false);
         let ended_ns = clock_ns(ClockId::Monotonic);
-        self.profile.duration_ns = ended_ns - self.started_ns;
         self.drain();
-        self.profile.overhead.loader_ns = clock_ns(ClockId::ProcessCPUTime) - self.loader_started_ns;
-
-        let (live, tasks) = (self.kernel.live_threads(), self.target.tasks());
+        self.chunk.figures.loader_ns = self.loader_time();
         self.name_threads(true);
         self.kernel.detach_method_probes();
         if let (Some(weave), Some(helper)) = (&self.weave, &self.helper) {
-            self.profile.notes.extend(weave.conclude(helper));
+            self.run.notes.extend(weave.conclude(helper));
         }
         let unrestored = self.serving_helper().and_then(|helper| helper.call::<u32>(&Command::Close).ok());
-        self.profile.lose(Lost::UnrestoredClasses, unrestored.unwrap_or(0).into());
+        self.chunk.figures.lost.push((Lost::UnrestoredClasses, unrestored.unwrap_or(0).into()));
         self.helper = None;
-        let was_cut_short = self.weave.is_some() && !is_frozen && !self.target.exits_within(POLL_INTERVAL);
-        if was_cut_short {
-            self.profile.notes.push("Counting stopped early: the JVM and jvmprobe lost contact.".into());
+        if self.weave.is_some() && !is_frozen && !self.target.exits_within(POLL_INTERVAL) {
+            self.run.was_cut_short = true;
+            self.run.notes.push("Counting stopped early: the JVM and jvmprobe lost contact.".into());
         }
-
-        live.iter().for_each(|thread| self.add_thread(thread, true));
-        self.threads.add_idle(tasks);
-        let mut profile = self.assemble(&live, ended_ns)?;
-        let is_partial = was_cut_short || profile.lost.contains_key(&Lost::UncountedCalls);
-        profile.methods.iter_mut().for_each(|method| method.partial |= is_partial && method.traced);
-        Ok(profile)
+        self.harvest(Some(ended_ns))
     }
 }

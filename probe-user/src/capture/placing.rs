@@ -4,12 +4,16 @@
 //! and leave its node. The JIT's record of what is inlined at the pc decides.
 
 use super::{
-    contexts::Place,
     frames::{Frames, Named},
+    nodes::Place,
     stacks::{Step, key_of},
     weaver::Weaver,
 };
-use crate::{hotspot::intrinsics::is_generated, model::Kind, rewrite::probe_class};
+use crate::{
+    hotspot::intrinsics::is_generated,
+    model::{Kind, MethodId, Probe},
+    rewrite::probe_class,
+};
 use probe_common::{
     mapped::Trees,
     tree::{Arena, Key, NodeId, Position, kind},
@@ -20,9 +24,9 @@ pub struct Placed {
     pub place: Place,
     /// What runs above the place: untraced methods, and woven ones that have no node.
     pub rest: Vec<Step>,
-    pub in_probe: bool,
-    /// The outermost woven call, with its caller.
-    pub entry: Option<(Key, Key)>,
+    pub probe: Option<Probe>,
+    /// The outermost woven call, and its caller.
+    pub entry: Option<(MethodId, MethodId)>,
 }
 
 /// A stack without the probes on top of it, with the keys of each frame: none unless it is woven, and
@@ -90,7 +94,7 @@ impl<'a> WovenStack<'a> {
             match child(trees, place.node, keys) {
                 Some((key, node)) => {
                     if is_whole && Some(place.node) == start {
-                        entry = self.caller_of(index).map(|caller| (caller, key));
+                        entry = self.caller_of(index).map(|caller| (key as MethodId, caller as MethodId));
                     }
                     (place.node, unplaced) = (node, index + 1);
                 }
@@ -102,10 +106,14 @@ impl<'a> WovenStack<'a> {
 
         // Between traced methods, untraced ones are left out.
         let last_woven = self.keys.iter().rposition(|keys| !keys.is_empty());
+        // With no node at all, the edges between woven frames would be ones that were never counted.
+        if trees.has_room_for_contexts() && is_whole && place.is_outside(trees) {
+            unplaced = last_woven?;
+        }
         let kept = (unplaced..self.stack.len())
             .filter(|&index| Some(index) > last_woven || !self.keys[index].is_empty());
         let rest = kept.map(|index| Step { key: self.key_at(index), line: None }).collect();
-        Some(Placed { place, rest, in_probe: self.in_probe, entry })
+        Some(Placed { place, rest, probe: self.in_probe.then_some(Probe::Entry), entry })
     }
 }
 

@@ -1,13 +1,9 @@
-//! The loader's side of the kernel's cache of stacks, and the paths of methods that those stacks hold.
+//! The paths of methods that walked stacks hold.
 
-use super::{
-    frames::{Frames, Named, Seen},
-    samples::Spot,
-};
-use crate::model::{Lost, Method};
+use super::frames::{Frames, Named, Seen};
+use crate::model::{Frame, Lost, Method, MethodId, StackId};
 use probe_common::{tree::Key, walk::outcome};
 use rustc_hash::FxHashMap;
-use std::num::NonZeroU32;
 
 /// Keys from here up are methods seen in stacks; those below are woven.
 const FIRST_SEEN: Key = 1 << 30;
@@ -39,55 +35,29 @@ impl From<&Named> for Step {
 }
 
 /// A sequence of steps, which may be empty.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct Path(Option<NonZeroU32>);
+pub type Path = Option<StackId>;
 
 #[derive(Default)]
 pub struct Paths {
-    /// Each with the path that it continues.
-    steps: Vec<(Path, Step)>,
-    ids: FxHashMap<(Path, Step), Path>,
+    ids: FxHashMap<Frame, StackId>,
+    /// Those that have not been passed on yet.
+    pub new: Vec<Frame>,
 }
 
 impl Paths {
     /// `Err` holds the start of a path that there is no room for.
-    pub fn intern(&mut self, mut steps: impl Iterator<Item = Step>) -> Result<Path, Path> {
-        steps.try_fold(Path::default(), |path, step| {
-            if let Some(&known) = self.ids.get(&(path, step)) {
-                return Ok(known);
+    pub fn intern(&mut self, steps: impl IntoIterator<Item = Step>) -> Result<Path, Path> {
+        steps.into_iter().try_fold(None, |parent, Step { key, line }| {
+            let (frame, next) = (Frame { parent, method: key as MethodId, line }, self.ids.len());
+            if next == MAX_STEPS {
+                return self.ids.get(&frame).copied().map(Some).ok_or(parent);
             }
-            if self.steps.len() == MAX_STEPS {
-                return Err(path);
-            }
-            self.steps.push((path, step));
-            Ok(*self.ids.entry((path, step)).or_insert(Path(NonZeroU32::new(self.steps.len() as u32))))
+            Ok(Some(*self.ids.entry(frame).or_insert_with(|| {
+                self.new.push(frame);
+                next as StackId
+            })))
         })
     }
-
-    /// Outermost first.
-    pub fn steps(&self, path: Path) -> Vec<Step> {
-        let entry = |path: Path| path.0.map(|id| self.steps[id.get() as usize - 1]);
-        let mut steps: Vec<_> =
-            std::iter::successors(entry(path), |&(before, _)| entry(before)).map(|(_, step)| step).collect();
-        steps.reverse();
-        steps
-    }
-}
-
-/// What each count of a stack means.
-#[derive(Clone, Copy)]
-pub enum Meaning {
-    Sample {
-        thread: u32,
-        spot: Spot,
-        flaw: Option<Lost>,
-    },
-    /// An outermost call of a woven method, from an untraced caller or from the start of its thread.
-    Call {
-        caller: Option<Key>,
-        callee: Key,
-    },
-    Nothing,
 }
 
 /// What is wrong with a walk that ended so, and the name under which its CPU time is kept.

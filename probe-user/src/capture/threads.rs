@@ -1,39 +1,48 @@
 //! Joins what the kernel, the probes and the helper each know about a thread.
+//!
+//! Threads are found by their tid in the JVM's pid namespace, from their first record to the harvest after their last.
 
 use crate::{
     hotspot::{Heap, Jvm, ThreadDescription},
-    model::{Thread, ThreadId},
+    model::{Chunk, StackId, Thread, ThreadFigures, ThreadId, Times},
     target::{Namespace, Task},
 };
 use probe_common::{
     kernel,
     protocol::{JavaThread, OsThread},
 };
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
+use std::mem::replace;
 
-/// Threads that end after this many are reported as one.
-const MAX_ENDED: usize = 500_000;
-/// Longer names are cut, and so are the descriptions of threads that the kernel never reports.
+/// All threads after this many are reported as one.
+const MAX_THREADS: ThreadId = 250_000;
+/// Twice what the kernel has room for. The JVM may name threads that do not exist.
+const MAX_LIVE: usize = 1 << 16;
+/// Longer names are cut.
 const MAX_NAME: usize = 1024;
-const MAX_PENDING: usize = 1 << 17;
 
+#[derive(Default)]
 struct Known {
-    serial: Option<u32>,
-    inner_tid: u32,
+    id: ThreadId,
     thread: Thread,
+    /// The kernel's 15 bytes of the name, and what the JVM says.
+    comm: String,
+    description: Option<ThreadDescription>,
+    was_met: bool,
+    is_defined: bool,
+    /// Now, and as far as chunks have told.
+    figures: ThreadFigures,
+    said: ThreadFigures,
+    dropped_samples: u64,
 }
 
 pub struct Threads {
     is_same_namespace: bool,
-    known: Vec<Known>,
-    /// From the helper, by inner tid; and from the probes, by serial.
-    described: FxHashMap<u32, ThreadDescription>,
-    named: FxHashMap<u32, ThreadDescription>,
-    met: FxHashSet<u32>,
+    known: FxHashMap<u32, Known>,
+    /// Those whose tid has been taken again.
+    replaced: Vec<Known>,
+    count: ThreadId,
     heap: Option<Heap>,
-    /// Time that the scheduler counted, and time between its switches. A hypervisor steals the difference.
-    counted_ns: u64,
-    elapsed_ns: u64,
 }
 
 fn bounded(mut name: String) -> String {
@@ -41,143 +50,175 @@ fn bounded(mut name: String) -> String {
     name
 }
 
-impl Threads {
-    pub fn new(namespace: &Namespace) -> Self {
-        let (known, described, named, met, heap) = Default::default();
-        Self {
-            is_same_namespace: namespace.is_ours,
-            known,
-            described,
-            named,
-            met,
-            heap,
-            counted_ns: 0,
-            elapsed_ns: 0,
+impl Known {
+    fn describe(&mut self, ThreadDescription { name, group, daemon, may_be_stale }: ThreadDescription) {
+        let group = group.map(bounded).or_else(|| self.description.as_ref()?.group.clone());
+        let description = Some(ThreadDescription { name: bounded(name), group, daemon, may_be_stale });
+        let is_credible =
+            !may_be_stale || self.description.is_none() || self.agrees_with_kernel(description.as_ref());
+        if is_credible && description != self.description {
+            (self.description, self.is_defined) = (description, false);
         }
     }
 
-    pub fn describe(&mut self, jvm: &Jvm, threads: Vec<JavaThread>) {
+    /// The kernel has the start of the name, except for the thread that the launcher made.
+    fn agrees_with_kernel(&self, description: Option<&ThreadDescription>) -> bool {
+        let start = self.comm.trim_end_matches(char::REPLACEMENT_CHARACTER);
+        description
+            .is_some_and(|found| found.name.starts_with(start) || (start == "java" && !found.name.is_empty()))
+    }
+
+    fn definition(&self) -> Thread {
+        let thread = self.thread.clone();
+        match self
+            .description
+            .clone()
+            .filter(|found| !found.may_be_stale || self.agrees_with_kernel(Some(found)))
+        {
+            _ if self.id == MAX_THREADS => {
+                Thread { name: "(all further threads)".into(), ..Thread::default() }
+            }
+            Some(ThreadDescription { name, group, daemon, .. }) => {
+                Thread { name, group, daemon: Some(daemon), ..thread }
+            }
+            None => Thread { name: self.comm.clone(), ..thread },
+        }
+    }
+}
+
+impl Threads {
+    pub fn new(namespace: &Namespace) -> Self {
+        Self {
+            is_same_namespace: namespace.is_ours,
+            known: FxHashMap::default(),
+            replaced: Vec::new(),
+            count: 0,
+            heap: None,
+        }
+    }
+
+    fn known(&mut self, tid: u32) -> &mut Known {
+        let tid = if self.known.len() >= 2 * MAX_LIVE && !self.known.contains_key(&tid) { 0 } else { tid };
+        self.known.entry(tid).or_insert_with(|| {
+            let id = self.count;
+            self.count = (id + 1).min(MAX_THREADS);
+            Known { id, ..Known::default() }
+        })
+    }
+
+    pub fn id(&mut self, tid: u32) -> ThreadId {
+        self.known(tid).id
+    }
+
+    pub fn started(&mut self, tid: u32, parent: u32, start: Option<StackId>, at_ns: u64) {
+        if self.known.get(&tid).is_some_and(|known| known.thread.ended_ns.is_some()) {
+            self.replaced.extend(self.known.remove(&tid));
+        }
+        let parent = Some(self.id(parent));
+        let known = self.known(tid);
+        known.thread = Thread { parent, start, started_ns: Some(at_ns), ..known.thread.clone() };
+        known.is_defined = false;
+    }
+
+    pub fn ended(&mut self, tid: u32, at_ns: u64) {
+        let known = self.known(tid);
+        (known.thread.ended_ns, known.is_defined) = (Some(at_ns), false);
+    }
+
+    pub fn describe(&mut self, tid: u32, description: ThreadDescription) {
+        self.known(tid).describe(description);
+    }
+
+    pub fn hear_from_helper(&mut self, jvm: &Jvm, threads: Vec<JavaThread>) {
         for JavaThread { os_thread, name, group, daemon } in threads {
             let tid = match os_thread {
                 OsThread::Tid(tid) => Some(tid),
                 OsThread::Native(address) => jvm.tid_of(address),
             };
-            if let Some(tid) = tid.filter(|_| self.described.len() < MAX_PENDING) {
-                // The launcher's thread ends as "main", and comes back as "DestroyJavaVM".
-                let description = ThreadDescription {
-                    name: bounded(name),
-                    group: group.map(bounded),
-                    daemon,
-                    may_be_stale: false,
-                };
-                self.described.entry(tid).or_insert(description);
+            if let Some(tid) = tid {
+                self.describe_first(tid, ThreadDescription { name, group, daemon, may_be_stale: false });
             }
         }
     }
 
-    pub fn name(&mut self, serial: u32, name: String, daemon: bool) {
-        let group = self.named.remove(&serial).and_then(|known| known.group);
-        self.named
-            .insert(serial, ThreadDescription { name: bounded(name), group, daemon, may_be_stale: false });
-    }
-
-    /// Reads the name of a thread that was sampled, the first time, since it may not live to the end.
-    pub fn meet(&mut self, jvm: &Jvm, serial: u32, java_thread: u64) {
-        if self.met.insert(serial)
-            && let Some(description) = self.heap(jvm).and_then(|heap| jvm.describe_thread(heap, java_thread))
-        {
-            self.named.insert(serial, description);
+    /// The launcher's thread ends as "main", and comes back as "DestroyJavaVM".
+    fn describe_first(&mut self, tid: u32, description: ThreadDescription) {
+        let known = self.known(tid);
+        if description.name != "DestroyJavaVM" || known.description.is_none() {
+            known.describe(description);
         }
     }
 
-    /// Reads the names of all live threads.
-    pub fn survey(&mut self, jvm: &Jvm) {
-        for java_thread in jvm.java_threads().take(MAX_PENDING) {
-            let description = self.heap(jvm).and_then(|heap| jvm.describe_thread(heap, java_thread));
-            self.described.extend(jvm.tid_of(java_thread).zip(description));
+    /// Reads the name of a thread that was seen at work, the first time, since it may not live to the end.
+    pub fn meet(&mut self, jvm: &Jvm, tid: u32, java_thread: u64) {
+        let known = self.known(tid);
+        if !known.was_met && known.description.is_none() && jvm.tid_of(java_thread) == Some(tid) {
+            known.was_met = true;
+            self.read_description(jvm, tid, java_thread);
         }
     }
 
-    fn heap(&mut self, jvm: &Jvm) -> Option<&Heap> {
+    fn read_description(&mut self, jvm: &Jvm, tid: u32, java_thread: u64) {
+        if let Some(description) = self.heap(jvm).and_then(|heap| jvm.describe_thread(heap, java_thread)) {
+            self.describe_first(tid, description);
+        }
+    }
+
+    /// Adds the threads that have not run while we watched, and reads the names of all.
+    pub fn survey(&mut self, jvm: &Jvm, tasks: Vec<Task>) {
+        for Task { tid, inner_tid, name } in tasks {
+            let known = self.known(inner_tid);
+            if (known.thread.tid, &known.comm) != (tid, &name) {
+                (known.thread.tid, known.comm, known.is_defined) = (tid, name, false);
+            }
+        }
+        for java_thread in jvm.java_threads().take(MAX_LIVE) {
+            if let Some(tid) = jvm.tid_of(java_thread).filter(|tid| self.known.contains_key(tid)) {
+                self.read_description(jvm, tid, java_thread);
+            }
+        }
+    }
+
+    pub fn heap(&mut self, jvm: &Jvm) -> Option<&Heap> {
         self.heap = self.heap.take().or_else(|| jvm.heap());
         self.heap.as_ref()
     }
 
-    pub fn add(&mut self, record: &kernel::Thread, alive: bool) {
-        let cpu_ns = record.runtime_ns.saturating_sub(record.first_runtime_ns);
-        if record.stack.base != 0 {
-            self.counted_ns += cpu_ns;
-            self.elapsed_ns +=
-                record.seen_ns.saturating_sub(record.first_seen_ns).saturating_sub(record.off_cpu_ns);
-        }
-        self.met.remove(&record.serial);
-        let comm = record.comm.split(|&byte| byte == 0).next().unwrap_or_default();
+    /// Returns how many of the thread's samples were dropped since the last time.
+    pub fn update(&mut self, record: &kernel::Thread) -> u64 {
         let tid = if self.is_same_namespace { record.inner_tid } else { record.tid };
-        let thread =
-            Thread { tid, name: String::from_utf8_lossy(comm).into(), alive, cpu_ns, ..Thread::default() };
-        self.push(Some(record.serial), record.inner_tid, thread);
-    }
-
-    /// Adds the threads that never ran while we watched.
-    pub fn add_idle(&mut self, tasks: Vec<Task>) {
-        let seen: FxHashSet<_> = self.known.iter().map(|known| known.inner_tid).collect();
-        for Task { tid, inner_tid, name } in tasks.into_iter().filter(|task| !seen.contains(&task.inner_tid))
-        {
-            self.push(None, inner_tid, Thread { tid, name, alive: true, ..Thread::default() });
+        let known = self.known(record.inner_tid);
+        let comm = String::from_utf8_lossy(record.comm.split(|&byte| byte == 0).next().unwrap_or_default());
+        if known.thread.tid == 0 || (!comm.is_empty() && comm != known.comm) {
+            let tid = if known.thread.tid == 0 { tid } else { known.thread.tid };
+            (known.thread.tid, known.comm, known.is_defined) = (tid, comm.into(), false);
         }
-    }
-
-    fn push(&mut self, serial: Option<u32>, inner_tid: u32, mut thread: Thread) {
-        let named = serial.and_then(|serial| self.named.remove(&serial));
-        // The kernel has the first 15 bytes of the name, except for the thread that the launcher made.
-        let start = thread.name.trim_end_matches(char::REPLACEMENT_CHARACTER);
-        let is_credible = |found: &ThreadDescription| {
-            !found.may_be_stale
-                || found.name.starts_with(start)
-                || (start == "java" && !found.name.is_empty())
+        let on_cpu_ns = record.seen_ns.saturating_sub(record.first_seen_ns).saturating_sub(record.off_cpu_ns);
+        let figures = ThreadFigures {
+            times: Times {
+                cpu_ns: record.runtime_ns.saturating_sub(record.first_runtime_ns),
+                ..Times::default()
+            },
+            lock_waits: 0,
+            on_cpu_ns: if record.stack.base == 0 { 0 } else { on_cpu_ns },
         };
-        let found = [self.described.remove(&inner_tid), named].into_iter().flatten().find(is_credible);
-        if let Some(ThreadDescription { name, group, daemon, .. }) = found {
-            (thread.name, thread.group, thread.daemon) = (name, group, Some(daemon));
-        }
-        match self.known.get_mut(MAX_ENDED) {
-            Some(others) if !thread.alive => {
-                let cpu_ns = others.thread.cpu_ns + thread.cpu_ns;
-                let thread =
-                    Thread { name: "(all further ended threads)".into(), cpu_ns, ..Thread::default() };
-                *others = Known { serial: None, inner_tid: 0, thread };
+        known.figures = known.figures.combine(figures, u64::max);
+        record.dropped_samples.saturating_sub(replace(&mut known.dropped_samples, record.dropped_samples))
+    }
+
+    pub fn harvest(&mut self, chunk: &mut Chunk) {
+        for known in self.known.values_mut().chain(&mut self.replaced) {
+            if !replace(&mut known.is_defined, true) {
+                chunk.definitions.threads.push((known.id, known.definition()));
             }
-            _ => self.known.push(Known { serial, inner_tid, thread }),
+            let said = replace(&mut known.said, known.figures);
+            if said != known.figures {
+                chunk.figures.times.push((known.id, known.figures.combine(said, u64::saturating_sub)));
+            }
         }
+        chunk.definitions.threads.sort_by_key(|&(id, _)| id);
+        chunk.figures.times.sort_by_key(|&(id, _)| id);
+        self.replaced.clear();
+        self.known.retain(|_, known| known.thread.ended_ns.is_none());
     }
-
-    /// Each serial with its CPU time; `u32::MAX` stands for those without one.
-    pub fn cpu(&self) -> impl Iterator<Item = (u32, u64)> {
-        self.known.iter().map(|known| (known.serial.unwrap_or(u32::MAX), known.thread.cpu_ns))
-    }
-
-    /// The share of measured on-CPU time that the scheduler counts as the threads' own.
-    pub fn unstolen_share(&self) -> f64 {
-        // The scheduler's count lags by up to a tick, which would swamp a short run.
-        const LAG_NS: u64 = 10_000_000;
-        ((self.counted_ns + LAG_NS) as f64 / self.elapsed_ns.max(1) as f64).min(1.0)
-    }
-
-    /// The threads in order of tid, and the ways to find them.
-    pub fn finish(mut self) -> (Vec<Thread>, ThreadIds) {
-        self.known.sort_by_key(|known| (known.thread.tid, known.serial));
-        let mut ids = ThreadIds::default();
-        for (id, known) in (0..).zip(&self.known).filter(|(_, known)| known.inner_tid != 0) {
-            ids.by_inner_tid.entry(known.inner_tid).and_modify(|id| *id = None).or_insert(Some(id));
-            ids.by_serial.extend(known.serial.map(|serial| (serial, id)));
-        }
-        (self.known.into_iter().map(|known| known.thread).collect(), ids)
-    }
-}
-
-#[derive(Default)]
-pub struct ThreadIds {
-    /// `None` for a tid that was reused.
-    pub by_inner_tid: FxHashMap<u32, Option<ThreadId>>,
-    pub by_serial: FxHashMap<u32, ThreadId>,
 }

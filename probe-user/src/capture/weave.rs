@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     hotspot::Jvm,
-    model::{Lost, Profile},
+    model::Run,
     plan::{Pattern, Selection},
     rewrite::probe_class,
     target::Target,
@@ -143,8 +143,9 @@ impl Weave {
 
     /// The last look at the JVM: which patterns never matched.
     pub fn conclude(&self, helper: &Helper) -> Vec<String> {
+        let notes: Vec<_> = self.weaver().notes().collect();
         if self.unmatched_patterns().is_empty() {
-            return Vec::new();
+            return notes;
         }
         let loaded: Vec<ClassId> = helper.call(&Command::ListClasses).unwrap_or_default();
         let classes: Vec<_> = loaded.iter().map(|class| class.name.as_str()).collect();
@@ -152,15 +153,16 @@ impl Weave {
             classes.iter().filter(|class| self.selection.may_select_in(class)).map(|class| class.to_string());
         let described = helper.describe(owners).unwrap_or_default();
         let methods: Vec<_> = described.iter().flat_map(qualified_methods).collect();
-        self.unmatched(&classes, &methods.iter().map(String::as_str).collect::<Vec<_>>(), "in the whole run")
+        let methods: Vec<_> = methods.iter().map(String::as_str).collect();
+        [self.unmatched(&classes, &methods, "in the whole run"), notes].concat()
     }
 
-    pub fn finish(&self, profile: &mut Profile) {
-        let weaver = self.weaver();
-        profile.woven = Some(weaver.woven().count() as u32);
-        profile.skipped = weaver.skipped();
-        profile.notes.extend(weaver.notes());
-        profile.lose(Lost::SkippedMethods, profile.skipped.len() as u64);
+    /// Brings the lists of methods up to date.
+    pub fn describe(&self, run: &mut Run) {
+        let mut weaver = self.weaver();
+        if std::mem::take(&mut weaver.has_changed) || run.woven.is_none() {
+            (run.woven, run.skipped) = (Some(weaver.woven().count() as u32), weaver.skipped());
+        }
     }
 }
 

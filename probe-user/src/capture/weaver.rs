@@ -36,6 +36,7 @@ pub struct Weaver {
     seen: FxHashSet<ClassId>,
     unreadable: BTreeMap<String, u64>,
     name_bytes: usize,
+    pub has_changed: bool,
 }
 
 pub fn is_off_limits(class: &str) -> bool {
@@ -65,6 +66,7 @@ impl Weaver {
             }
         };
         if !rewritten.methods.is_empty() {
+            self.has_changed = true;
             self.seen.insert(ClassId { name: rewritten.class, loader });
         }
         for (key, outcome) in rewritten.methods {
@@ -105,6 +107,7 @@ impl Weaver {
     }
 
     pub fn refused(&mut self, classes: Vec<(ClassId, String)>) {
+        self.has_changed = true;
         let reasons: FxHashMap<_, _> =
             classes.into_iter().map(|(class, why)| ((class.name, Some(class.loader)), why)).collect();
         for entry in self.entries.iter_mut().filter(|_| !reasons.is_empty()) {

@@ -112,7 +112,7 @@ struct Skipped<'a> {
 
 pub fn render(analysis: &Analysis<'_>, out: &mut dyn io::Write) -> io::Result<()> {
     let profile = analysis.profile;
-    let has_lines = profile.source == Source::Sample;
+    let has_lines = profile.run.source == Source::Sample;
     let methods = (0..).zip(&profile.methods).zip(&analysis.methods).map(|((id, method), figures)| {
         let time = |ns: f64| figures.has_times.then_some(ns.round() as u64);
         let lines = profile
@@ -143,7 +143,7 @@ pub fn render(analysis: &Analysis<'_>, out: &mut dyn io::Write) -> io::Result<()
             total_cpu_margin_ns: time(figures.total.cpu.margin_ns()),
             wall_ns: time(figures.total.wall_ns()).filter(|_| method.traced),
             probe_cpu_ns: time(figures.probes_ns)
-                .filter(|_| method.traced && profile.source == Source::Weave),
+                .filter(|_| method.traced && profile.run.source == Source::Weave),
             lines: has_lines.then(|| lines.collect()),
         }
     });
@@ -163,21 +163,21 @@ pub fn render(analysis: &Analysis<'_>, out: &mut dyn io::Write) -> io::Result<()
         name: &thread.name,
         group: thread.group.as_deref(),
         daemon: thread.daemon,
-        alive: thread.alive,
+        alive: thread.ended_ns.is_none(),
         parent: (),
         started_by: (),
-        cpu_ns: thread.cpu_ns,
+        cpu_ns: thread.times.cpu_ns,
     });
     let (cpu_ns, fraction) = profile.cost();
     let report = Report {
         schema: SCHEMA,
-        source: match profile.source {
+        source: match profile.run.source {
             Source::Sample => "sample",
             Source::Usdt => "usdt",
             Source::Weave => "weave",
         },
         duration_ns: profile.duration_ns,
-        jvm: Jvm { pid: profile.jvm.pid, version: profile.jvm.version.as_deref() },
+        jvm: Jvm { pid: profile.run.jvm.pid, version: profile.run.jvm.version.as_deref() },
         methods: methods.collect(),
         edges: edges.collect(),
         threads: threads.collect(),
@@ -192,15 +192,16 @@ pub fn render(analysis: &Analysis<'_>, out: &mut dyn io::Write) -> io::Result<()
             samples: walks.samples,
             java_samples: walks.java,
             whole_java_samples: walks.whole,
-            approximate: profile.is_approximate,
+            approximate: profile.run.is_approximate,
         }),
-        woven_methods: profile.woven,
+        woven_methods: profile.run.woven,
         skipped: profile
+            .run
             .skipped
             .iter()
             .map(|skipped| Skipped { method: &skipped.method, reason: &skipped.reason })
             .collect(),
-        notes: &profile.notes,
+        notes: &profile.run.notes,
     };
     serde_json::to_writer_pretty(&mut *out, &report)?;
     writeln!(out)

@@ -9,6 +9,7 @@ use crate::{
     model::Source,
 };
 use anyhow::{Result, bail};
+use std::time::Duration;
 
 pub const DEBUG_INFO: &str = "DebugNonSafepoints";
 pub const METHOD_ENTRY: &str = "method__entry";
@@ -16,6 +17,25 @@ pub const METHOD_RETURN: &str = "method__return";
 pub const THREAD_START: &str = "thread__start";
 pub const THREAD_STOP: &str = "thread__stop";
 pub const CLASS_UNLOADED: &str = "class__unloaded";
+
+/// What the user asked for.
+#[derive(Clone)]
+pub struct Request {
+    pub selection: Selection,
+    pub max_contexts: u32,
+    pub rate: Option<u32>,
+    pub slow: Option<Duration>,
+    pub slowest: u32,
+    pub latency: bool,
+    pub alloc: bool,
+    pub objects: bool,
+    /// `None` for the default.
+    pub budget: Option<Budget>,
+}
+
+/// A share of the JVM's CPU time, or no limit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Budget(pub Option<f64>);
 
 pub struct Plan {
     pub source: Source,
@@ -29,7 +49,8 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(jvm: &Jvm, selection: Selection, max_contexts: u32, rate: Option<u32>) -> Result<Self> {
+    pub fn new(jvm: &Jvm, request: &Request) -> Result<Self> {
+        let Request { selection, max_contexts, rate, .. } = request.clone();
         // With this flag the JIT records which inlined method each instruction belongs to.
         let inline_scopes = (DEBUG_INFO, true);
         let (source, probes, (flag, value)): (_, &[_], _) = if !selection.include.is_empty() {

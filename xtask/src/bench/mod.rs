@@ -53,8 +53,8 @@ pub fn run(options: &Options) -> Result<()> {
         if wants(part) {
             let times = compare(workload, 25, &exact, options.rounds)?;
             let added = |tool: usize| times[tool] - times[0];
-            for peer in 2..exact.len() {
-                println!("jvmprobe adds {:.1}x less time than {}.", added(peer) / added(1), exact[peer]);
+            for (peer, name) in exact.iter().enumerate().skip(2) {
+                println!("jvmprobe adds {:.1}x less time than {name}.", added(peer) / added(1));
             }
         }
     }

@@ -22,18 +22,22 @@ const SUGGESTED_METHODS: usize = 3;
 
 impl Report<'_> {
     pub(super) fn threads(&self, out: &mut dyn Write) -> io::Result<()> {
-        let mut threads: Vec<_> = self.profile.threads.iter().filter(|thread| thread.cpu_ns > 0).collect();
+        let mut threads: Vec<_> =
+            self.profile.threads.iter().filter(|thread| thread.times.cpu_ns > 0).collect();
         if threads.is_empty() {
             return Ok(());
         }
-        threads.sort_by_key(|thread| Reverse(thread.cpu_ns));
+        threads.sort_by_key(|thread| Reverse(thread.times.cpu_ns));
         self.heading(out, "Threads by CPU")?;
         let all = self.profile.cpu_ns() as f64;
         let mut table = Table::new(&["Share", "CPU", "Tid", "Thread"]);
         for thread in threads.iter().take(THREAD_ROWS) {
-            let cells =
-                [percent(thread.cpu_ns as f64, all), time(thread.cpu_ns as f64), thread.tid.to_string()];
-            let state = if thread.alive { "" } else { " (ended)" };
+            let cells = [
+                percent(thread.times.cpu_ns as f64, all),
+                time(thread.times.cpu_ns as f64),
+                thread.tid.to_string(),
+            ];
+            let state = if thread.ended_ns.is_none() { "" } else { " (ended)" };
             table.row(cells, move |width| shorten(&printable(&thread.name), width - state.len()) + state);
         }
         table.write(self.width, out)?;
@@ -53,7 +57,7 @@ impl Report<'_> {
 
     fn skipped(&self, out: &mut dyn Write) -> io::Result<()> {
         let mut by_reason = BTreeMap::<_, Vec<_>>::new();
-        for skipped in &self.profile.skipped {
+        for skipped in &self.profile.run.skipped {
             by_reason.entry(&skipped.reason).or_default().push(&skipped.method);
         }
         for (reason, methods) in by_reason {
@@ -69,7 +73,7 @@ impl Report<'_> {
     }
 
     pub(super) fn legend(&self, out: &mut dyn Write) -> io::Result<()> {
-        let legend = match self.profile.source {
+        let legend = match self.profile.run.source {
             _ if self.profile.contexts.is_empty() => return Ok(()),
             Source::Sample => {
                 "CPU is sampled, and Margin is its 95% interval. Total CPU includes callees. Line is the method's \
@@ -91,7 +95,7 @@ impl Report<'_> {
 
     pub(super) fn next_step(&self, out: &mut dyn Write) -> io::Result<()> {
         let profile = self.profile;
-        let methods = if profile.source == Source::Sample {
+        let methods = if profile.run.source == Source::Sample {
             hottest_own_methods(profile, SUGGESTED_METHODS)
         } else {
             Vec::new()
@@ -102,9 +106,9 @@ impl Report<'_> {
             return Ok(());
         }
         options.dedup();
-        match profile.jvm.was_started {
+        match profile.run.jvm.was_started {
             true => options.push("-- java ...".into()),
-            false => options.insert(0, format!("--pid {} -d 10s", profile.jvm.pid)),
+            false => options.insert(0, format!("--pid {} -d 10s", profile.run.jvm.pid)),
         }
         let is_short = options.iter().map(|option| option.len() + 1).sum::<usize>() + 16 <= self.width;
         self.heading(out, "To count the calls of the application's hottest methods:")?;

@@ -86,8 +86,11 @@ impl Report<'_> {
             exact: !method.partial,
         };
 
-        let nobody =
-            if self.profile.source == Source::Sample { "(start of a thread)" } else { "(no known caller)" };
+        let nobody = if self.profile.run.source == Source::Sample {
+            "(start of a thread)"
+        } else {
+            "(no known caller)"
+        };
         let mut table = Table::new(&["Total CPU", "Wall?", "Calls", "Line?", "Method"]);
         for (role, other, edge) in callers.chain([("  ==> ", Some(id), itself)]).chain(callees) {
             let lines =

@@ -14,12 +14,12 @@ impl Report<'_> {
     pub(super) fn summary(&self, out: &mut dyn Write) -> io::Result<()> {
         let profile = self.profile;
         self.paragraph(out, "", &self.answer())?;
-        profile.notes.iter().try_for_each(|note| self.paragraph(out, "", note))?;
+        profile.run.notes.iter().try_for_each(|note| self.paragraph(out, "", note))?;
 
         let version =
-            profile.jvm.version.as_ref().map(|version| format!(", JDK {version}")).unwrap_or_default();
-        let command = profile.jvm.command.get(1..).unwrap_or_default().join(" ");
-        let jvm = printable(&format!("{}{version}: {command}", profile.jvm.pid));
+            profile.run.jvm.version.as_ref().map(|version| format!(", JDK {version}")).unwrap_or_default();
+        let command = profile.run.jvm.command.get(1..).unwrap_or_default().join(" ");
+        let jvm = printable(&format!("{}{version}: {command}", profile.run.jvm.pid));
         writeln!(out)?;
         let mut row = |title: &str, text: &str| {
             writeln!(out, "  {title:8}{}", shorten(text, self.width.saturating_sub(10)))
@@ -33,7 +33,7 @@ impl Report<'_> {
             profile.overhead.probes_ns as f64,
         ]
         .map(time);
-        if let Some(walks) = profile.walks.filter(|_| profile.source == Source::Sample) {
+        if let Some(walks) = profile.walks.filter(|_| profile.run.source == Source::Sample) {
             let whole = percent(walks.whole as f64, walks.java as f64);
             let whole =
                 if walks.java > 0 { format!("; {whole} of Java stacks are whole") } else { String::new() };
@@ -47,7 +47,7 @@ impl Report<'_> {
             );
         }
         let called = count(self.analysis.methods.iter().filter(|method| method.calls > 0).count() as u64);
-        let of = profile.woven.map(|woven| format!(" of {}", count(woven.into()))).unwrap_or_default();
+        let of = profile.run.woven.map(|woven| format!(" of {}", count(woven.into()))).unwrap_or_default();
         row(
             "Traced",
             &format!(
@@ -55,13 +55,13 @@ impl Report<'_> {
                 plural(self.analysis.calls(), "call", "calls")
             ),
         )?;
-        let relation = if profile.source == Source::Usdt { "and" } else { "of which" };
+        let relation = if profile.run.source == Source::Usdt { "and" } else { "of which" };
         row("CPU", &format!("{all}: {traced} in traced calls, {relation} {probes} in probes"))
     }
 
     fn answer(&self) -> String {
         let profile = self.profile;
-        match (self.ranked(SELF).first(), profile.woven) {
+        match (self.ranked(SELF).first(), profile.run.woven) {
             (Some(&id), _) if self.whole_ns > 0.0 => {
                 let figures = self.figures(id);
                 let (name, cpu, share) = (
@@ -74,18 +74,18 @@ impl Report<'_> {
                 } else {
                     String::new()
                 };
-                let whole = if profile.source == Source::Sample {
+                let whole = if profile.run.source == Source::Sample {
                     "the JVM's CPU time"
                 } else {
                     "the CPU time in traced calls"
                 };
                 format!("Most CPU went to {name}: {cpu}{calls}, {share} of {whole}.")
             }
-            _ if profile.source == Source::Sample => {
+            _ if profile.run.source == Source::Sample => {
                 "The JVM was idle: it used too little CPU to be sampled.".into()
             }
             (Some(_), _) => "The traced methods used too little CPU to measure.".into(),
-            (None, Some(0)) if profile.skipped.is_empty() => "No method matched.".into(),
+            (None, Some(0)) if profile.run.skipped.is_empty() => "No method matched.".into(),
             (None, Some(0)) => "None of the matching methods could be traced.".into(),
             (None, Some(woven)) => {
                 format!("{} matched, but none was called.", plural(woven.into(), "method", "methods"))

@@ -1,0 +1,147 @@
+//! Gathers what has changed since the last time into a chunk.
+
+use super::{Capture, clock_ns, nodes::Place, stacks};
+use crate::model::{Chunk, Counts, Lost, MethodId, Run};
+use probe_common::{
+    kernel::{Loss, Thread},
+    tree::{Key, Position},
+};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use rustix::time::ClockId;
+use std::{
+    hash::BuildHasher,
+    mem::{replace, take},
+    sync::atomic::Ordering::SeqCst,
+};
+
+/// What earlier chunks have said.
+#[derive(Default)]
+pub struct Said {
+    run: Option<Run>,
+    /// A hash of each method.
+    methods: FxHashMap<MethodId, u64>,
+    /// Keys that were used before their names had arrived.
+    unnamed: FxHashSet<MethodId>,
+    cut_times: FxHashMap<Position, u64>,
+    lost: [u64; Loss::ALL.len()],
+    end_ns: u64,
+    pub loader_ns: u64,
+}
+
+impl Capture<'_> {
+    /// `ended_ns` is given for the last chunk, which also holds what is still under way.
+    pub(super) fn harvest(&mut self, ended_ns: Option<u64>) -> Chunk {
+        let live = self.kernel.live_threads();
+        for thread in &live {
+            self.update_thread(thread, ended_ns);
+        }
+        let mut chunk = take(&mut self.chunk);
+        self.nodes.read(&self.kernel.trees(), |tid| self.threads.id(tid), &mut chunk);
+        for (position, [_, off_cpu_ns]) in self.kernel.cut_times().unwrap_or_default() {
+            let before = self.said.cut_times.insert(position, off_cpu_ns).unwrap_or(0);
+            self.add_time(&mut chunk, position, 0, off_cpu_ns.saturating_sub(before));
+        }
+        if let Some(ended_ns) = ended_ns {
+            self.add_unfinished_times(&mut chunk, &live, ended_ns);
+        }
+        self.walked.harvest(&self.kernel, &mut self.nodes, &mut chunk);
+        self.threads.harvest(&mut chunk);
+        chunk.definitions.nodes = self.nodes.definitions();
+        self.define_methods(&mut chunk, ended_ns.is_some());
+        self.add_losses(&mut chunk);
+        if let Some(weave) = &self.weave {
+            weave.describe(&mut self.run);
+        }
+        if self.said.run.as_ref() != Some(&self.run) {
+            self.said.run = Some(self.run.clone());
+            chunk.definitions.run.clone_from(&self.said.run);
+        }
+
+        let figures = &mut chunk.figures;
+        figures.end_ns = ended_ns.unwrap_or_else(|| clock_ns(ClockId::Monotonic)) - self.started_ns;
+        figures.start_ns = replace(&mut self.said.end_ns, figures.end_ns);
+        if ended_ns.is_none() {
+            figures.loader_ns = self.loader_time();
+        }
+        figures.lost.retain(|&(_, count)| count > 0);
+        chunk
+    }
+
+    /// Our own CPU time since the last call.
+    pub(super) fn loader_time(&mut self) -> u64 {
+        let now = clock_ns(ClockId::ProcessCPUTime);
+        now - replace(&mut self.said.loader_ns, now)
+    }
+
+    fn add_time(&mut self, chunk: &mut Chunk, position: Position, cpu_ns: u64, off_cpu_ns: u64) {
+        if let Some(node) = self.nodes.find(Place::of(&self.kernel.trees(), position))
+            && (cpu_ns, off_cpu_ns) != (0, 0)
+        {
+            chunk.figures.counts.push((node, Counts { cpu_ns, off_cpu_ns, ..Counts::default() }));
+        }
+    }
+
+    /// The time since each thread's last event.
+    fn add_unfinished_times(&mut self, chunk: &mut Chunk, live: &[Thread], ended_ns: u64) {
+        for thread in live {
+            let away_ns = if thread.left_ns == 0 { 0 } else { ended_ns.saturating_sub(thread.left_ns) };
+            self.add_time(chunk, thread.left_at, 0, away_ns);
+            if let Some(frame) =
+                self.kernel.frames().get(thread.stack.top as usize).filter(|_| thread.stack.base != 0)
+            {
+                let cpu_ns = ended_ns.saturating_sub(thread.off_cpu_ns + away_ns + thread.probed_ns);
+                self.add_time(chunk, frame.position(), cpu_ns, 0);
+            }
+        }
+        let unmounted =
+            self.kernel.trees().slots.iter().filter(|slot| slot.owner() > 0 && slot.unmounted_ns.get() != 0);
+        for (position, since_ns) in
+            unmounted.map(|slot| (slot.position(), slot.unmounted_ns.get())).collect::<Vec<_>>()
+        {
+            self.add_time(chunk, position, 0, ended_ns.saturating_sub(since_ns));
+        }
+    }
+
+    /// A method is defined when it is first used. What is learnt of it later goes into the last chunk.
+    fn define_methods(&mut self, chunk: &mut Chunk, is_last: bool) {
+        let (definitions, said) = (&mut chunk.definitions, &mut self.said);
+        let used = (definitions.nodes.iter().map(|node| node.method))
+            .chain(definitions.frames.iter().map(|frame| frame.method))
+            .chain(chunk.figures.entries.iter().filter_map(|&(_, caller, _)| caller))
+            .chain(chunk.figures.samples.iter().filter_map(|(spot, _)| Some(spot.entry?.1)));
+        said.unnamed.extend(used.filter(|key| !said.methods.contains_key(key)));
+        if is_last {
+            said.unnamed.extend(said.methods.keys());
+        }
+        let weaver = self.weave.as_ref().map(|weave| weave.weaver());
+        said.unnamed.retain(|&id| {
+            let key = id as Key;
+            let method = stacks::method_of(&self.walked.frames, key)
+                .or_else(|| self.usdt.as_ref()?.method(key))
+                .or_else(|| weaver.as_ref()?.method(key).cloned());
+            let Some(method) = method else { return true };
+            let hash = FxBuildHasher.hash_one(&method);
+            if said.methods.insert(id, hash) != Some(hash) {
+                definitions.methods.push((id, method));
+            }
+            false
+        });
+    }
+
+    fn add_losses(&mut self, chunk: &mut Chunk) {
+        for ((loss, count), said) in
+            Loss::ALL.into_iter().zip(&self.kernel.control().lost).zip(&mut self.said.lost)
+        {
+            let lost = match loss {
+                Loss::EntryWithoutReturn => Lost::MissingReturns,
+                Loss::ReturnWithoutEntry => Lost::MissingEntries,
+                Loss::EnteredBeforeTracing => Lost::CallsBeforeTracing,
+                Loss::CallsWithoutThread => Lost::UncountedCalls,
+                Loss::ThreadTableFull => Lost::UntrackedThreadEvents,
+                Loss::RingFull => Lost::DroppedRecords,
+            };
+            let count = count.load(SeqCst);
+            chunk.figures.lost.push((lost, count - replace(said, count)));
+        }
+    }
+}
