@@ -5,6 +5,7 @@ mod counts;
 mod safety;
 mod sampling;
 mod times;
+mod tomcat;
 
 use anyhow::Result;
 use jvmprobe_tests::{Jdk, Report};
@@ -31,7 +32,9 @@ macro_rules! cases {
 use cases;
 
 fn main() {
-    let cases = [counts::CASES, times::CASES, sampling::CASES, safety::CASES, command_line::CASES].concat();
+    let cases =
+        [counts::CASES, times::CASES, sampling::CASES, safety::CASES, tomcat::CASES, command_line::CASES]
+            .concat();
     let trials = cases.into_iter().flat_map(|(name, versions, test)| {
         versions.iter().map(move |&version| {
             let run = move || {

@@ -1,6 +1,6 @@
 //! Finds the JDKs, and compiles the Java programs.
 
-use crate::{H2_JAR, setup, target_folder, workspace};
+use crate::{H2_JAR, TOMCAT_JAR, setup, target_folder, workspace};
 use anyhow::{Context, Result};
 use std::{
     env, fs,
@@ -55,10 +55,10 @@ impl Jdk {
             .is_ok_and(|status| status.success())
     }
 
-    /// `java` with the test programs and H2 on its class path.
+    /// `java` with the test programs, H2 and Tomcat on its class path.
     pub fn java(&self) -> Command {
         let mut command = Command::new(self.tool("java"));
-        command.arg("-cp").arg(format!("{}:{H2_JAR}", classes().display()));
+        command.arg("-cp").arg(class_path());
         command
     }
 
@@ -71,7 +71,7 @@ impl Jdk {
         let mut javac = Command::new(self.tool("javac"));
         javac
             .args(["-g", "-nowarn", "-Xlint:-options", "-encoding", "UTF-8", "-cp"])
-            .arg(classes())
+            .arg(class_path())
             .arg("-d")
             .arg(classes());
         if self.version != level {
@@ -89,4 +89,8 @@ impl Jdk {
 
 fn classes() -> PathBuf {
     target_folder().join("java")
+}
+
+fn class_path() -> String {
+    format!("{}:{H2_JAR}:{TOMCAT_JAR}", classes().display())
 }

@@ -4,14 +4,17 @@ mod jdk;
 mod process;
 mod report;
 pub mod setup;
+mod tomcat;
 
 pub use jdk::Jdk;
 pub use process::{Jvm, Running, Tracer};
 pub use report::Report;
+pub use tomcat::{Load, Served, Tomcat};
 
 use std::path::{Path, PathBuf};
 
 pub const H2_JAR: &str = "/usr/share/java/h2.jar";
+pub const TOMCAT_JAR: &str = "/usr/share/java/tomcat10-embed-core.jar";
 
 pub fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("tests/ is inside the workspace")

@@ -1,6 +1,6 @@
 //! Installs what is missing, and says so.
 
-use crate::Jdk;
+use crate::{H2_JAR, Jdk, TOMCAT_JAR};
 use anyhow::{Context, Result, ensure};
 use std::{
     env,
@@ -12,7 +12,7 @@ use std::{
 /// Names the folder for downloaded JDKs. It is passed through `sudo`, which changes `HOME`.
 const CACHE: &str = "JVMPROBE_CACHE";
 
-fn cache() -> PathBuf {
+pub fn cache() -> PathBuf {
     let default = || env::home_dir().unwrap_or_default().join(".cache/jvmprobe");
     env::var_os(CACHE).map_or_else(default, PathBuf::from)
 }
@@ -57,6 +57,17 @@ pub fn package(name: &str, evidence: &str) -> Result<()> {
     apt(&["update"])
         .and_then(|()| apt(&["install", "-y", "--no-install-recommends", name]))
         .with_context(|| format!("install {name} by hand"))
+}
+
+/// Installs what the Java programs need, and compiles those for JDK 8 to 17. Returns the JDK that did so.
+pub fn programs() -> Result<Jdk> {
+    let jdk = jdk(17)?;
+    package("libh2-java", H2_JAR)?;
+    package("libtomcat10-embed-java", TOMCAT_JAR)?;
+    package("wrk", "/usr/bin/wrk")?;
+    jdk.compile(8)?;
+    jdk.compile(11)?;
+    Ok(jdk)
 }
 
 /// Debian's JDK 17 has USDT probes; the other versions come from conda-forge.

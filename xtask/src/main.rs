@@ -5,7 +5,7 @@ mod bench;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use jvmprobe_tests::{
-    H2_JAR, Jdk, Running, jvmprobe,
+    Jdk, Running, jvmprobe,
     setup::{self, run},
     workspace,
 };
@@ -46,10 +46,7 @@ fn cargo() -> Command {
 /// Builds jvmprobe and the Java programs. Returns the JDK that compiled them.
 fn build() -> Result<Jdk> {
     run(cargo().args(["build", "--release", "--locked"]))?;
-    setup::package("libh2-java", H2_JAR)?;
-    let jdk = setup::jdk(17)?;
-    jdk.compile(8)?;
-    Ok(jdk)
+    setup::programs()
 }
 
 fn demo() -> Result<()> {
