@@ -2,31 +2,39 @@
 //!
 //! ```text
 //! target -> hotspot -> plan -> capture -> model -> ledger -> analysis -> output
-//!                                 |
-//!                              rewrite
+//!                                 |          | ^
+//!                              rewrite       v |
+//!                                         recording
 //! ```
 
 mod analysis;
 mod capture;
 mod cli;
 mod destination;
+mod diff;
 mod hotspot;
 mod ledger;
 mod model;
 mod output;
 mod plan;
 mod progress;
+mod recording;
 mod rewrite;
 mod run;
+mod serve;
+mod session;
 mod target;
+mod top;
 
-use clap::Parser;
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+use cli::{Options, Task};
 use log::LevelFilter;
 use std::{io::Write, process::ExitCode};
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let options = cli::Options::parse();
+    let options = Options::parse();
     let level = if options.verbose { LevelFilter::Debug } else { LevelFilter::Off };
     let mut logger = env_logger::Builder::new();
     logger
@@ -34,13 +42,35 @@ async fn main() -> ExitCode {
         .filter_module("jvmprobe", level)
         .filter_module("probe_ebpf", level)
         .init();
-    match run::run(&options).await {
+    match perform(&options).await {
         Ok(status) => status.into(),
         Err(error) => {
             say(&format!("{error:#}"));
             ExitCode::FAILURE
         }
     }
+}
+
+/// Returns the exit status.
+async fn perform(options: &Options) -> Result<u8> {
+    match &options.task {
+        None => return run::run(options).await,
+        Some(Task::Report(options)) => run::report(options)?,
+        Some(Task::Diff(options)) => diff::run(options)?,
+        Some(Task::Top(options)) => top::run(options).await?,
+        Some(Task::Serve(options)) => serve::run(options).await?,
+        Some(Task::Completions { shell }) => {
+            destination::print(|_, out| clap_complete::Generator::try_generate(shell, &built_command(), out))?
+        }
+        Some(Task::Manual { folder }) => clap_mangen::generate_to(Options::command(), folder)?,
+    }
+    Ok(0)
+}
+
+fn built_command() -> clap::Command {
+    let mut command = Options::command().bin_name("jvmprobe");
+    command.build();
+    command
 }
 
 /// Writes a line to standard error. It may quote the JVM, and the terminal may be gone.

@@ -1,37 +1,38 @@
-//! One run from start to end: find the JVM, trace it, report.
+//! One run from start to end: find the JVM, trace it, report. A recording takes the same path.
 
 use crate::{
     analysis::Analysis,
     capture::{Capture, HELPER_LIBRARY, Helper},
-    cli::Options,
-    destination::{self, ReportFile},
+    cli::{Options, Report},
+    destination::Destinations,
     hotspot::Jvm,
     ledger::Ledger,
-    model::{Profile, Source},
-    plan::Plan,
+    model::Profile,
     progress::Progress,
-    say,
+    recording, say,
+    session::{self, Stop},
     target::{self, Target, launch},
 };
 use anyhow::{Result, bail};
-use std::{future::pending, sync::Arc};
-use tokio::{
-    signal::unix::{Signal, SignalKind, signal},
-    time,
-};
+use std::time::Duration;
 
 /// Returns the exit status.
 pub async fn run(options: &Options) -> Result<u8> {
     let running = options.pid.map(Target::open).transpose()?;
     target::require_privileges()?;
-    let files = options.output.iter().map(|(path, format)| ReportFile::open(path, *format));
-    let mut files = files.collect::<Result<Vec<_>>>()?;
+    let mut destinations = Destinations::open(&options.reports, None)?;
     let mut stop = Stop::listen()?;
+    let request = options.tracing.request();
+    let until = match options.duration {
+        Some(duration) => format!("for {}", humantime::format_duration(duration)),
+        None if running.is_some() => "until Ctrl-C".into(),
+        None => "until it exits".into(),
+    };
 
     let (profile, mut launched) = match (running, options.command.split_first()) {
         (Some(target), _) => {
-            let capture = start(&target, Jvm::inspect_running(&target)?, None, options)?;
-            (trace(capture, options, &mut stop).await, None)
+            let capture = session::start(&target, Jvm::inspect_running(&target)?, None, &request, &until)?;
+            (trace(capture, options.duration, &mut stop, &mut destinations).await, None)
         }
         (None, Some((program, arguments))) => {
             let (mut launched, socket) = launch::launch(program, arguments, HELPER_LIBRARY)?;
@@ -40,8 +41,12 @@ pub async fn run(options: &Options) -> Result<u8> {
                 return launched.wait();
             };
             let target = Target::open(launched.pid())?;
-            match Jvm::inspect(&target).and_then(|jvm| start(&target, jvm, Some(helper), options)) {
-                Ok(capture) => (trace(capture, options, &mut stop).await, Some(launched)),
+            match Jvm::inspect(&target)
+                .and_then(|jvm| session::start(&target, jvm, Some(helper), &request, &until))
+            {
+                Ok(capture) => {
+                    (trace(capture, options.duration, &mut stop, &mut destinations).await, Some(launched))
+                }
                 Err(error) => {
                     launched.kill();
                     return Err(error);
@@ -52,94 +57,40 @@ pub async fn run(options: &Options) -> Result<u8> {
     };
 
     let analysis = Analysis::of(&profile);
-    let mut written = Ok(());
-    for file in &mut files {
-        written = written.and(file.write(&analysis, &options.focus));
-    }
+    destinations.save(&analysis);
     let status = launched.as_mut().map_or(Ok(0), launch::Launched::wait)?;
-    // A report that could not be saved is printed, so that the run is not lost.
-    if files.is_empty() || written.is_err() {
-        destination::print(&analysis, &options.focus)?;
-    }
-    written.map(|()| status)
+    destinations.conclude(&analysis).map(|()| status)
 }
 
-fn start<'a>(
-    target: &'a Target,
-    jvm: Jvm,
-    waiting: Option<Helper>,
-    options: &Options,
-) -> Result<Capture<'a>> {
-    let plan = Plan::new(&jvm, &options.request())?;
-    let is_starting = waiting.is_some();
-    let mut capture = Capture::start(target, jvm, &plan, waiting)?;
-
-    let until = match options.duration {
-        Some(duration) => format!("for {}", humantime::format_duration(duration)),
-        None if is_starting => "until it exits".into(),
-        None => "until Ctrl-C".into(),
-    };
-    capture.warnings().iter().for_each(|warning| say(warning));
-    crate::tell(&format!("Tracing {} in JVM {} {until}.", capture.subject(), target.pid));
-    if is_starting {
-        capture.release()?;
-    }
-    Ok(capture)
-}
-
-async fn trace(mut capture: Capture<'_>, options: &Options, stop: &mut Stop) -> Profile {
-    let dying = Arc::clone(&capture.dying);
-    let mut deadline = std::pin::pin!(async {
-        match options.duration {
-            Some(duration) => time::sleep(duration).await,
-            None => pending().await,
-        }
-    });
-    let (mut ledger, mut gathered, mut source) = (Ledger::default(), 0u64, Source::Sample);
-    let mut progress = Progress::new(options.duration);
-    loop {
-        tokio::select! {
-            () = &mut deadline => break,
-            () = stop.requested() => break,
-            () = dying.notified() => break,
-            () = time::sleep(capture.poll_interval()) => {
-                if let Some(chunk) = capture.poll() {
-                    source = chunk.definitions.run.as_ref().map_or(source, |run| run.source);
-                    let calls = chunk.figures.counts.iter().map(|(_, counts)| counts.calls);
-                    let (start, things) = match source {
-                        Source::Sample => (gathered + chunk.figures.walks.samples, "samples"),
-                        _ => (gathered, "calls"),
-                    };
-                    gathered = calls.fold(start, u64::saturating_add);
-                    progress.update(|| (gathered, things));
-                    ledger.add(chunk);
-                }
-                if capture.has_ended() {
-                    break;
-                }
-            }
-        }
-    }
+async fn trace(
+    capture: Capture<'_>,
+    duration: Option<Duration>,
+    stop: &mut Stop,
+    destinations: &mut Destinations<'_>,
+) -> Profile {
+    let (mut ledger, mut progress) = (Ledger::default(), Progress::new(duration));
+    let end = tokio::time::timeout(duration.unwrap_or(Duration::MAX), stop.requested());
+    session::follow(capture, end, |chunk| {
+        destinations.record(&chunk);
+        ledger.define(chunk.definitions);
+        progress.update(&ledger, &chunk.figures);
+        ledger.count(chunk.figures);
+    })
+    .await;
     drop(progress);
-    ledger.add(capture.finish());
     ledger.profile()
 }
 
-/// Listening starts early, so that a signal during the attach leaves nothing half done.
-struct Stop {
-    interrupt: Signal,
-    terminate: Signal,
-}
-
-impl Stop {
-    fn listen() -> Result<Self> {
-        Ok(Self { interrupt: signal(SignalKind::interrupt())?, terminate: signal(SignalKind::terminate())? })
-    }
-
-    async fn requested(&mut self) {
-        tokio::select! {
-            _ = self.interrupt.recv() => {}
-            _ = self.terminate.recv() => {}
-        }
-    }
+pub fn report(options: &Report) -> Result<()> {
+    let mut destinations = Destinations::open(&options.reports, Some(&options.recording))?;
+    let mut ledger = Ledger::default();
+    recording::replay(&options.recording, &options.filter(), |chunk| {
+        destinations.record(&chunk);
+        ledger.add(chunk);
+    })?;
+    let profile = ledger.profile();
+    drop(ledger);
+    let analysis = Analysis::of(&profile);
+    destinations.save(&analysis);
+    destinations.conclude(&analysis)
 }

@@ -10,7 +10,7 @@ mod weights;
 
 use crate::model::{
     Chunk, Counts, Definitions, Figures, Frame, Lost, Method, MethodId, Node, NodeIndex, Overhead, Profile,
-    Run, Source, Spot, Thread, ThreadFigures, ThreadId, Walks,
+    Run, Source, Spot, Step, Thread, ThreadFigures, ThreadId, Walks,
 };
 use events::Events;
 use ids::Ids;
@@ -19,6 +19,8 @@ use std::collections::BTreeMap;
 
 /// Beyond this many pairs of thread and place, new pairs forget their thread.
 const MAX_SPOTS: usize = 1 << 20;
+/// At this many steps in the timeline, neighbours are joined.
+const MAX_STEPS: usize = 1 << 13;
 
 #[derive(Default)]
 pub struct Ledger {
@@ -36,6 +38,7 @@ pub struct Ledger {
 #[derive(Default)]
 struct Sums {
     duration_ns: u64,
+    timeline: Vec<Step>,
     counts: FxHashMap<NodeIndex, Counts>,
     samples: FxHashMap<Spot, u64>,
     entries: FxHashMap<(MethodId, Option<MethodId>), u64>,
@@ -50,7 +53,34 @@ fn grow(sum: &mut u64, amount: u64) {
     *sum = sum.saturating_add(amount);
 }
 
+fn extend_timeline(timeline: &mut Vec<Step>, figures: &Figures) {
+    let cpu_ns = figures.times.iter().map(|(_, thread)| thread.times.cpu_ns).fold(0, u64::saturating_add);
+    let step = Step { start_ns: figures.start_ns, end_ns: figures.end_ns, cpu_ns };
+    timeline.extend((step.start_ns < step.end_ns).then_some(step));
+    if timeline.len() >= MAX_STEPS {
+        let join = |&[first, second]: &[Step; 2]| Step {
+            start_ns: first.start_ns,
+            end_ns: second.end_ns,
+            cpu_ns: first.cpu_ns.saturating_add(second.cpu_ns),
+        };
+        *timeline = timeline.as_chunks().0.iter().map(join).collect();
+    }
+}
+
 impl Ledger {
+    pub fn run(&self) -> &Run {
+        &self.run
+    }
+
+    /// By its key in the chunks.
+    pub fn method(&self, key: MethodId) -> Option<&Method> {
+        self.methods.get(&key)
+    }
+
+    pub fn thread(&self, id: ThreadId) -> Option<&Thread> {
+        self.threads.get(id as usize)
+    }
+
     pub fn add(&mut self, chunk: Chunk) {
         self.define(chunk.definitions);
         self.count(chunk.figures);
@@ -85,6 +115,7 @@ impl Ledger {
         let sums = &mut self.sums;
         sums.events.add(&mut figures, self.run.slow);
         grow(&mut sums.duration_ns, figures.end_ns.saturating_sub(figures.start_ns));
+        extend_timeline(&mut sums.timeline, &figures);
         for (node, counts) in figures.counts {
             *sums.counts.entry(node).or_default() += counts;
         }
@@ -111,9 +142,13 @@ impl Ledger {
         }
     }
 
-    /// Starts the sums again from nothing. What was defined stays.
-    pub fn forget_figures(&mut self) {
+    /// The profile of these figures alone. Afterwards the sums are empty; what was defined stays.
+    pub fn window(&mut self, figures: impl IntoIterator<Item = Figures>) -> Profile {
         self.sums = Sums::default();
+        figures.into_iter().for_each(|figures| self.count(figures));
+        let profile = self.profile();
+        self.sums = Sums::default();
+        profile
     }
 
     pub fn profile(&self) -> Profile {
@@ -121,6 +156,7 @@ impl Ledger {
         let mut profile = Profile {
             run: self.run.clone(),
             duration_ns: sums.duration_ns,
+            timeline: sums.timeline.clone(),
             walks: (self.run.source != Source::Usdt).then_some(sums.walks),
             overhead: Overhead { ..sums.overhead },
             lost: sums.lost.clone(),

@@ -2,6 +2,8 @@
 //!
 //! In a chunk, a [`MethodId`] is a key that holds for the whole run, and the other ids count what was defined
 //! so far.
+//!
+//! Recordings hold the names of these types' fields and variants: see `docs/recording.md` before changing one.
 
 use super::{
     Allocation, Frame, Latency, Lost, Method, MethodId, ObjectCall, OpenWait, Run, Safepoint, SlowCall,
@@ -12,6 +14,7 @@ use serde::{Deserialize, Serialize};
 pub type NodeIndex = u32;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Chunk {
     pub definitions: Definitions,
     pub figures: Figures,
@@ -19,6 +22,7 @@ pub struct Chunk {
 
 /// What later chunks refer to, so none may be skipped.
 #[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Definitions {
     /// These replace what was said before. A new thread has the next id.
     pub run: Option<Run>,
@@ -36,6 +40,7 @@ pub struct Definitions {
 
 /// What adds up. Any chunk's figures may be left out.
 #[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Figures {
     pub start_ns: u64,
     pub end_ns: u64,
@@ -108,6 +113,7 @@ pub enum Probe {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct ThreadFigures {
     pub times: Times,
     pub lock_waits: u64,

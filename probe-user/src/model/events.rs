@@ -27,6 +27,7 @@ impl State {
 
 /// What a thread was doing, and where.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Activity {
     pub state: State,
     /// The class of the object that it waited on; in [`State::Other`], the system call.
@@ -38,6 +39,7 @@ pub struct Activity {
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Wait {
     /// `None` once there are too many pairs of thread and activity.
     pub thread: Option<ThreadId>,
@@ -63,6 +65,7 @@ pub struct OpenWait {
 
 /// A phase or count is `None` if this JDK does not have it, or does not give it away.
 #[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Safepoint {
     /// `None` for one that ran no operation.
     pub operation: Option<String>,

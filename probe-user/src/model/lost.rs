@@ -30,6 +30,11 @@ pub enum Lost {
 }
 
 impl Lost {
+    /// Whether every part of a run reports the same count, so that the parts do not add up.
+    pub fn is_of_whole_run(self) -> bool {
+        matches!(self, Self::SkippedMethods | Self::DroppedMethods)
+    }
+
     /// The key in JSON, and what it means.
     pub fn describe(self) -> (&'static str, &'static str) {
         match self {

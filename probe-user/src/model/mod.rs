@@ -23,6 +23,8 @@ pub type StackId = u32;
 pub struct Profile {
     pub run: Run,
     pub duration_ns: u64,
+    /// The run in steps, in order. A long run has longer steps.
+    pub timeline: Vec<Step>,
     /// Those that something here refers to, sorted.
     pub methods: Vec<Method>,
     /// A parent always comes before its children.
@@ -57,8 +59,17 @@ pub struct Profile {
     pub lost: BTreeMap<Lost, u64>,
 }
 
+/// The CPU time of all threads in a span of the run.
+#[derive(Clone, Copy)]
+pub struct Step {
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub cpu_ns: u64,
+}
+
 /// What was traced, and how.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Run {
     pub source: Source,
     pub jvm: Jvm,
@@ -105,7 +116,18 @@ pub enum Source {
     Weave,
 }
 
+impl Source {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sample => "sample",
+            Self::Usdt => "usdt",
+            Self::Weave => "weave",
+        }
+    }
+}
+
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Jvm {
     pub pid: u32,
     pub version: Option<String>,
@@ -127,6 +149,7 @@ pub enum Kind {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Method {
     pub kind: Kind,
     /// For native code, its library.
@@ -210,6 +233,7 @@ pub struct Entry {
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Walks {
     pub samples: u64,
     /// Samples on threads that had Java frames, and those of them walked to the first such frame.
@@ -225,6 +249,7 @@ pub struct Frame {
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Thread {
     /// 0 for the one that stands for all threads beyond the limit.
     pub tid: u32,
@@ -245,6 +270,7 @@ pub struct Thread {
 
 /// Where a thread's wall time went.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Times {
     pub cpu_ns: u64,
     /// Ready to run, but given no CPU. This includes a cgroup's throttling.
@@ -263,6 +289,17 @@ impl Times {
             safepoint_ns: combine(self.safepoint_ns, other.safepoint_ns),
             other_wait_ns: combine(self.other_wait_ns, other.other_wait_ns),
         }
+    }
+
+    /// Each with the words that follow its share, as in "80% on the CPU".
+    pub fn parts(self) -> [(&'static str, u64); 5] {
+        [
+            ("on the CPU", self.cpu_ns),
+            ("waiting for a CPU", self.run_queue_ns),
+            ("waiting for locks", self.lock_ns),
+            ("in safepoints", self.safepoint_ns),
+            ("in other waits", self.other_wait_ns),
+        ]
     }
 
     pub fn blocked_ns(self) -> u64 {

@@ -171,11 +171,7 @@ pub fn render(analysis: &Analysis<'_>, out: &mut dyn io::Write) -> io::Result<()
     let (cpu_ns, fraction) = profile.cost();
     let report = Report {
         schema: SCHEMA,
-        source: match profile.run.source {
-            Source::Sample => "sample",
-            Source::Usdt => "usdt",
-            Source::Weave => "weave",
-        },
+        source: profile.run.source.name(),
         duration_ns: profile.duration_ns,
         jvm: Jvm { pid: profile.run.jvm.pid, version: profile.run.jvm.version.as_deref() },
         methods: methods.collect(),

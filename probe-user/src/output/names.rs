@@ -6,13 +6,15 @@ use rustc_hash::FxHashMap;
 
 /// Escapes whatever a terminal would act on, or that would reorder the line.
 pub fn printable(text: &str) -> String {
-    let is_active = |letter: char| {
-        letter.is_control()
+    let mut safe = String::with_capacity(text.len());
+    for letter in text.chars() {
+        let is_active = letter.is_control()
             || matches!(letter, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
-    text.chars()
-        .map(|letter| if is_active(letter) { letter.escape_default().to_string() } else { letter.into() })
-        .collect()
+            // XML has no way to hold these.
+            || matches!(letter, '\u{fffe}' | '\u{ffff}');
+        if is_active { safe.extend(letter.escape_default()) } else { safe.push(letter) }
+    }
+    safe
 }
 
 /// Cuts out the middle, since names differ most at their ends.
@@ -51,6 +53,11 @@ impl<'a> Names<'a> {
         if measure_text_width(&full) <= width { full } else { self.short(id, width) }
     }
 
+    /// The label of every method, with its package.
+    pub fn all(&self) -> Vec<String> {
+        (0..self.methods.len() as MethodId).map(|id| self.label(id, true)).collect()
+    }
+
     pub fn short(&self, id: MethodId, width: usize) -> String {
         shorten(&self.label(id, false), width)
     }
@@ -60,7 +67,7 @@ impl<'a> Names<'a> {
         let method = &self.methods[id as usize];
         match method.kind {
             Kind::Java => {}
-            Kind::Marker => return method.name.clone(),
+            Kind::Marker => return printable(&method.name),
             Kind::Stub | Kind::Native | Kind::Kernel => {
                 return printable(&format!("{} [{}]", method.name, method.class));
             }

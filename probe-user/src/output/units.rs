@@ -20,6 +20,15 @@ pub fn count(value: u64) -> String {
     }
 }
 
+/// Things a second, with decimals only while they matter.
+pub fn rate(value: f64) -> String {
+    if value == 0.0 || value >= 99.95 {
+        count(value.round() as u64)
+    } else {
+        format!("{value:.*}", if value < 9.995 { 2 } else { 1 })
+    }
+}
+
 /// `plural(2, "class", "classes")` is "2 classes".
 pub fn plural(value: u64, one: &str, many: &str) -> String {
     format!("{} {}", count(value), if value == 1 { one } else { many })

@@ -1,0 +1,1 @@
+//! Recordings that are cut short, corrupt, foreign or old.

@@ -1,0 +1,202 @@
+//! What each page of the live view lists.
+
+use crate::{
+    analysis::{Analysis, Edge},
+    model::{Method, MethodId, Profile, StackId},
+    output::{
+        describe,
+        names::Names,
+        printable,
+        units::{percent, rate, time},
+    },
+};
+use std::collections::BTreeMap;
+
+/// A figure, and how to show it. `None` was not measured.
+pub type Cell = Option<(f64, Unit)>;
+
+#[derive(Clone, Copy)]
+pub enum Unit {
+    /// Nanoseconds for each nanosecond, so that one busy thread is 100%.
+    Load,
+    Time,
+    Rate,
+    /// A rate from a count that is not whole.
+    RoughRate,
+    Id,
+}
+
+pub fn text(cell: Cell) -> String {
+    cell.map_or(String::new(), |(value, unit)| match unit {
+        Unit::Load => percent(value, 1.0),
+        Unit::Time => time(value),
+        Unit::Rate => rate(value),
+        Unit::RoughRate => format!("~{}", rate(value)),
+        Unit::Id => value.to_string(),
+    })
+}
+
+pub struct Line {
+    pub cells: Vec<Cell>,
+    /// Lines are sorted within their group.
+    pub group: u8,
+    pub lead: String,
+    /// Follows the lead, and is what Enter opens.
+    pub method: Option<MethodId>,
+}
+
+impl Line {
+    fn new(cells: impl Into<Vec<Cell>>, lead: &str, method: Option<MethodId>) -> Self {
+        Self { cells: cells.into(), group: 0, lead: printable(lead), method }
+    }
+
+    pub fn name(&self, names: &Names<'_>, width: usize) -> String {
+        let room = width.saturating_sub(console::measure_text_width(&self.lead)).max(20);
+        self.lead.clone() + &self.method.map(|id| names.long(id, room)).unwrap_or_default()
+    }
+}
+
+#[derive(Default)]
+pub struct Sheet {
+    /// The last is that of the names.
+    pub titles: &'static [&'static str],
+    pub lines: Vec<Line>,
+    /// What to say if there are no lines.
+    pub blank: &'static str,
+}
+
+fn load(profile: &Profile, ns: f64) -> Cell {
+    Some((ns / profile.duration_ns.max(1) as f64, Unit::Load))
+}
+
+fn per_second(profile: &Profile, count: Option<f64>, is_exact: bool) -> Cell {
+    Some((
+        count? * 1e9 / profile.duration_ns.max(1) as f64,
+        if is_exact { Unit::Rate } else { Unit::RoughRate },
+    ))
+}
+
+pub fn methods(profile: &Profile) -> Sheet {
+    let analysis = Analysis::of(profile);
+    let all = (0..).zip(&profile.methods).zip(&analysis.methods);
+    let lines = all.filter(|(_, figures)| figures.calls > 0 || figures.total.cpu.ns > 0.0).map(
+        |((id, method), figures)| {
+            let cells = [
+                load(profile, figures.self_cpu.ns),
+                load(profile, figures.total.cpu.ns),
+                per_second(profile, method.traced.then_some(figures.calls as f64), !method.partial),
+                (figures.calls > 0).then(|| (figures.total.cpu.ns / figures.calls as f64, Unit::Time)),
+            ];
+            Line::new(cells, "", Some(id))
+        },
+    );
+    let titles = &["Self CPU", "Total CPU", "Calls/s", "CPU/call", "Method"];
+    Sheet { titles, lines: lines.collect(), blank: "No method ran in these seconds." }
+}
+
+/// Callers, the method itself, then callees.
+pub fn neighbours(profile: &Profile, method: &Method) -> Sheet {
+    let titles = &["Total CPU", "Calls/s", "Callers and callees"];
+    let mut sheet = Sheet {
+        titles,
+        lines: Vec::new(),
+        blank: "This method did not run in these seconds. Esc goes back.",
+    };
+    let Some(id) = find(profile, method) else { return sheet };
+    let analysis = Analysis::of(profile);
+    let mut add = |group, lead, other: Option<MethodId>, ns: f64, calls: Option<u64>, is_exact| {
+        let cells = [load(profile, ns), per_second(profile, calls.map(|calls| calls as f64), is_exact)];
+        sheet.lines.push(Line { group, ..Line::new(cells, lead, other) });
+    };
+    let (figures, method) = (analysis.methods[id as usize], &profile.methods[id as usize]);
+    add(1, "  ==> ", Some(id), figures.total.cpu.ns, method.traced.then_some(figures.calls), !method.partial);
+    for &Edge { caller, callee, calls, total, exact, .. } in &analysis.edges {
+        if callee == id {
+            add(
+                0,
+                if caller.is_some() { "from  " } else { "from  (no known caller)" },
+                caller,
+                total.cpu.ns,
+                calls,
+                exact,
+            );
+        }
+        if caller == Some(id) {
+            add(2, "calls ", Some(callee), total.cpu.ns, calls, exact);
+        }
+    }
+    sheet
+}
+
+/// Ids hold for one profile only.
+pub fn find(profile: &Profile, method: &Method) -> Option<MethodId> {
+    let is_same = |other: &Method| {
+        (&other.name, &other.class, &other.descriptor, &other.loader)
+            == (&method.name, &method.class, &method.descriptor, &method.loader)
+    };
+    profile.methods.iter().position(is_same).map(|id| id as MethodId)
+}
+
+pub fn threads(profile: &Profile) -> Sheet {
+    let threads =
+        profile.threads.iter().filter(|thread| thread.ended_ns.is_none() || thread.times.cpu_ns > 0);
+    let lines = threads.map(|thread| {
+        let mut cells = Vec::from(thread.times.parts().map(|(_, ns)| load(profile, ns as f64)));
+        cells.push(Some((thread.tid.into(), Unit::Id)));
+        Line::new(
+            cells,
+            &format!("{}{}", thread.name, if thread.ended_ns.is_some() { " (ended)" } else { "" }),
+            None,
+        )
+    });
+    let titles = &["CPU", "Run queue", "Locks", "Safepoint", "Other wait", "Tid", "Thread"];
+    Sheet { titles, lines: lines.collect(), blank: "No thread was seen." }
+}
+
+pub fn locks(profile: &Profile) -> Sheet {
+    let waiter = |stack: Option<StackId>| profile.application_frame(stack).or(profile.stack(stack).next());
+    let mut sums = BTreeMap::<_, (f64, f64, u64, bool)>::new();
+    for wait in profile.waits.iter().filter(|wait| wait.activity.state.is_lock()) {
+        let sum = sums
+            .entry((describe(&wait.activity), waiter(wait.activity.stack).map(|frame| frame.method)))
+            .or_default();
+        *sum = (sum.0 + wait.ns, sum.1 + wait.count, sum.2.max(wait.max_ns), sum.3 || wait.is_estimate);
+    }
+    let lines = sums.into_iter().map(|((lock, waiter), (ns, count, max_ns, is_estimate))| {
+        let longest = (max_ns > 0).then_some((max_ns as f64, Unit::Time));
+        let cells = [load(profile, ns), per_second(profile, Some(count), !is_estimate), longest];
+        Line::new(cells, &(lock + if waiter.is_some() { " in " } else { "" }), waiter)
+    });
+    let titles = &["Waiting", "Waits/s", "Longest", "Lock"];
+    Sheet { titles, lines: lines.collect(), blank: "No thread waited for a lock in these seconds." }
+}
+
+pub fn pauses(profile: &Profile) -> Sheet {
+    let mut sums = BTreeMap::<_, (u64, f64, u64, Option<u64>)>::new();
+    for pause in profile.safepoints.iter().flatten() {
+        let sum = sums.entry(pause.operation.as_deref().unwrap_or("(no operation)")).or_default();
+        *sum = (
+            sum.0.saturating_add(pause.total_ns),
+            sum.1 + 1.0,
+            sum.2.max(pause.total_ns),
+            sum.3.max(pause.sync_ns),
+        );
+    }
+    let lines = sums.into_iter().map(|(operation, (ns, count, max_ns, sync_ns))| {
+        let [longest, sync] = [Some(max_ns), sync_ns].map(|ns| Some((ns? as f64, Unit::Time)));
+        Line::new(
+            [load(profile, ns as f64), per_second(profile, Some(count), true), longest, sync],
+            operation,
+            None,
+        )
+    });
+    let blank = match profile.safepoints {
+        Some(_) => "The JVM did not pause in these seconds.",
+        None => "Safepoints cannot be seen in this JVM.",
+    };
+    Sheet {
+        titles: &["Stopped", "Pauses/s", "Longest", "Longest sync", "Operation"],
+        lines: lines.collect(),
+        blank,
+    }
+}
