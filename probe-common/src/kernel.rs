@@ -2,6 +2,9 @@
 
 use crate::{
     Shared,
+    events::{Away, Safepoint, SafepointVariables, Wait},
+    heap::Span,
+    open_calls::Watch,
     shadow::Stack,
     tree::{Key, Position},
 };
@@ -22,6 +25,12 @@ pub struct Config {
     /// One more than the index of the site of the entry probe, and of the return probe, if it has only one.
     pub only_entry_site: u32,
     pub only_return_site: u32,
+    /// 0 unless slow calls are kept.
+    pub slow_ns: u64,
+    pub latency: u32,
+    /// Whether stacks are sampled for HotSpot's method probes.
+    pub probing: u32,
+    pub safepoint: SafepointVariables,
     pub task: TaskOffsets,
 }
 
@@ -29,11 +38,15 @@ pub struct Config {
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct TaskOffsets {
+    /// The tgid follows it.
     pub pid: u32,
-    pub tgid: u32,
     pub state: u32,
     pub runtime: u32,
     pub tls: u32,
+    /// Of its `struct pid`; and there, of its level and of its number at each level.
+    pub ids: u32,
+    pub level: u32,
+    pub numbers: u32,
     pub padding: u32,
 }
 
@@ -46,6 +59,10 @@ pub struct Control {
     pub threads: AtomicU32,
     pub frames: AtomicU32,
     pub methods: AtomicU64,
+    pub started_ns: Shared<u64>,
+    /// The one under way, unless its `begin_ns` is 0; and the time in all before it.
+    pub safepoint: Shared<Safepoint>,
+    pub in_safepoints_ns: Shared<u64>,
     pub lost: [AtomicU64; Loss::ALL.len()],
 }
 
@@ -57,30 +74,28 @@ pub enum Loss {
     CallsWithoutThread,
     ThreadTableFull,
     RingFull,
+    VirtualThreadWaits,
+    Allocations,
 }
-
 impl Loss {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 8] = [
         Self::EntryWithoutReturn,
         Self::ReturnWithoutEntry,
         Self::EnteredBeforeTracing,
         Self::CallsWithoutThread,
         Self::ThreadTableFull,
         Self::RingFull,
+        Self::VirtualThreadWaits,
+        Self::Allocations,
     ];
-}
-
-#[repr(C, align(64))]
-pub struct ThreadEntry {
-    /// The thread's tid, or 0 if the entry is free.
-    pub owner: AtomicU32,
-    pub thread: Shared<Thread>,
 }
 
 /// What the kernel keeps for each thread of the JVM.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Thread {
+    /// It is sent as a record when it ends.
+    pub tag: u32,
     /// Unique within a run, unlike a tid.
     pub serial: u32,
     /// As the kernel numbers it, and as the JVM does.
@@ -88,6 +103,8 @@ pub struct Thread {
     pub inner_tid: u32,
     /// Nonzero if the last method probe was a return.
     pub after_return: u32,
+    /// Nonzero if its stack is to be walked when it next leaves the CPU, for a safepoint.
+    pub wants_stack: u32,
     pub comm: [u8; 16],
     /// The scheduler's count of CPU time when the thread was first seen, and last seen.
     pub first_runtime_ns: u64,
@@ -98,11 +115,62 @@ pub struct Thread {
     /// When it left the CPU; 0 while it is on one.
     pub left_ns: u64,
     pub left_at: Position,
+    /// When it last became ready to run; 0 while it sleeps.
+    pub ready_ns: u64,
     pub off_cpu_ns: u64,
+    pub away: Away,
+    pub wait: Wait,
+    pub sleep: Sleep,
+    /// Its finished waits for locks, each until it had a CPU again.
+    pub lock_waits: u64,
+    pub lock_wait_ns: u64,
+    pub stop: Stop,
+    pub watch: Watch,
+    pub allocating: Allocating,
     /// The time of the last method probe, less `off_cpu_ns` then.
     pub probed_ns: u64,
     pub stack: Stack,
     pub dropped_samples: u64,
+}
+
+/// About a thread's latest sleep.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Sleep {
+    pub began_ns: u64,
+    pub woken_ns: u64,
+    /// The address that it sleeps on, and the monitor that it wants.
+    pub futex: u64,
+    pub monitor: u64,
+    /// The time in all safepoints when it began.
+    pub in_safepoints_ns: u64,
+    /// HotSpot's structure for the thread, once it is known to be a Java thread.
+    pub java_thread: u64,
+    /// The class that it last parked on, and the state that this means.
+    pub class: u64,
+    pub class_state: u64,
+}
+
+/// A thread's part in a safepoint.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Stop {
+    pub stack: u64,
+    pub arrived_ns: u64,
+    /// Its time in the run queue, during the safepoint that began at `begin_ns`.
+    pub begin_ns: u64,
+    pub queued_ns: u64,
+}
+
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Allocating {
+    /// The JVM's count of the thread's bytes at its last slow allocation, and those that no sample has taken yet.
+    pub total: u64,
+    pub unclaimed: u64,
+    /// The last buffer that an object did not fit in.
+    pub full_tlab: u64,
+    pub object: u64,
 }
 
 /// The first word of each record in the ring buffer.
@@ -113,8 +181,21 @@ pub mod tag {
     pub const METHOD_NAME: u32 = 4;
     pub const DESCRIPTOR: u32 = 5;
     pub const THREAD_NAME: u32 = 6;
-    pub const DAEMON_THREAD_NAME: u32 = 7;
+    pub const GROUP_NAME: u32 = 7;
     pub const STACK: u32 = 8;
+    pub const THREAD_STARTED: u32 = 9;
+    pub const WAIT: u32 = 10;
+    pub const SAFEPOINT: u32 = 11;
+    pub const MOMENT: u32 = 12;
+    pub const SLOW_CALL: u32 = 13;
+}
+
+/// The bits of a text's `form`. With neither encoding, it is modified UTF-8.
+pub mod form {
+    pub const LATIN_1: u32 = 1;
+    pub const UTF_16: u32 = 2;
+    /// The name of a daemon thread.
+    pub const DAEMON: u32 = 4;
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -129,22 +210,15 @@ pub struct Sample {
     pub padding: u32,
 }
 
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct ThreadEnded {
-    pub tag: u32,
-    pub padding: u32,
-    pub thread: Thread,
-}
-
-/// Followed by `length` bytes of modified UTF-8.
+/// Followed by `length` bytes.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Text {
     pub tag: u32,
-    /// A method's key or a thread's serial.
+    /// A method's key or a thread's inner tid.
     pub subject: u32,
-    pub length: u64,
+    pub form: u32,
+    pub length: u32,
     /// Where the bytes are in the JVM, if their page was not resident; otherwise 0.
     pub uncopied_at: u64,
 }
@@ -155,13 +229,39 @@ pub const STACK_SLOTS: u32 = 1024;
 #[repr(C)]
 pub struct StackCount {
     pub hash: Shared<u64>,
-    pub count: Shared<u64>,
+    pub tally: Shared<Tally>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Tally {
+    pub count: u64,
+    /// For allocations. Objects are counted in [`Self::PARTS`].
+    pub bytes: u64,
+    pub objects: u64,
+}
+
+impl Tally {
+    pub const PARTS: u64 = 1024;
+    pub const ONE: Self = Self { count: 1, bytes: 0, objects: 0 };
+
+    #[inline(always)]
+    pub fn combine(self, other: Self, combine: impl Fn(u64, u64) -> u64) -> Self {
+        Self {
+            count: combine(self.count, other.count),
+            bytes: combine(self.bytes, other.bytes),
+            objects: combine(self.objects, other.objects),
+        }
+    }
 }
 
 /// Why a stack was walked.
 pub mod purpose {
     pub const SAMPLE: u32 = 0;
     pub const CALL: u32 = 1;
+    pub const ALLOCATION: u32 = 2;
+    /// Not counted: a record will refer to it by its hash.
+    pub const EVENT: u32 = 3;
 }
 
 /// A stack that has just taken a slot. Followed by its frames.
@@ -180,7 +280,9 @@ pub struct StackHeader {
     pub padding: u32,
     pub hash: u64,
     /// The count of the stack that had the slot before.
-    pub evicted: u64,
+    pub evicted: Tally,
+    /// The name of the class that is being allocated.
+    pub class: Span,
     /// HotSpot's structure for the thread, or 0.
     pub java_thread: u64,
 }

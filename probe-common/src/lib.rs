@@ -4,9 +4,14 @@
 
 #![cfg_attr(not(any(test, feature = "std")), no_std)]
 
+pub mod events;
+pub mod heap;
+pub mod histogram;
 pub mod kernel;
 #[cfg(feature = "std")]
 pub mod mapped;
+pub mod meter;
+pub mod open_calls;
 pub mod operand;
 #[cfg(feature = "std")]
 pub mod protocol;

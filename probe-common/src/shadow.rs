@@ -36,6 +36,8 @@ pub struct Frame {
     /// 0 in a thread's base frame, whose node is the root.
     below: Shared<u32>,
     above: Shared<u32>,
+    /// With `--latency`: the clock, and the thread's time off the CPU, at the entry.
+    pub entered: Shared<[u64; 2]>,
 }
 
 impl Frame {
@@ -45,7 +47,7 @@ impl Frame {
     }
 
     #[inline(always)]
-    fn runs(&self, method: &Symbols) -> bool {
+    pub fn runs(&self, method: &Symbols) -> bool {
         self.name.get() == method.name
             && self.class.get() == method.class
             && self.descriptor.get() == method.descriptor

@@ -24,6 +24,8 @@ pub struct Slot {
     pub resting: Shared<u32>,
     /// When a virtual thread left its carrier.
     pub unmounted_ns: Shared<u64>,
+    /// Only grows, and only with `--latency`.
+    pub off_cpu_ns: Shared<u64>,
 }
 
 impl Slot {

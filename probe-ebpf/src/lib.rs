@@ -2,14 +2,20 @@
 
 #![no_std]
 
+mod allocations;
 mod callers;
+mod deferred;
 mod maps;
 mod methods;
+mod names;
+mod safepoints;
 mod scheduler;
+mod slow;
 mod stacks;
 mod thread;
 mod timer;
 mod usdt;
+mod waits;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

@@ -7,24 +7,16 @@ use aya_ebpf::{
 };
 use core::sync::atomic::Ordering::SeqCst;
 use probe_common::{
-    kernel::{Config, Control, Loss, TaskOffsets},
+    heap::Heap,
+    kernel::{Config, Control, Loss},
     shadow::{Frame, Frames},
     slots::Slot,
     tree::{Arena, Detail, Node, NodeId, Position, Times},
 };
 
 #[unsafe(no_mangle)]
-pub static CONFIG: Config = Config {
-    namespace_device: 0,
-    namespace_inode: 0,
-    inner_pid: 0,
-    weaving: 0,
-    node_capacity: 0,
-    verbose: 0,
-    only_entry_site: 0,
-    only_return_site: 0,
-    task: TaskOffsets { pid: 0, tgid: 0, state: 0, runtime: 0, tls: 0, padding: 0 },
-};
+// SAFETY: it is made of integers.
+pub static CONFIG: Config = unsafe { core::mem::zeroed() };
 
 /// Reads a field of [`CONFIG`], which the loader rewrites behind the compiler's back.
 macro_rules! config {
@@ -50,6 +42,8 @@ static DETAILS: Array<Detail> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 pub static SLOTS: Array<Slot> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
 static FRAMES: Array<Frame> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static HEAP: Array<Heap> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 /// Time in flat nodes, by the context that led to them.
 #[map]
 static CUT_TIMES: HashMap<Position, Times> = HashMap::with_max_entries(1, 0);

@@ -6,17 +6,18 @@ use crate::{
     usdt::{Arguments, read_user},
 };
 use aya_ebpf::{
-    bindings::BPF_ANY,
+    bindings::{BPF_ANY, BPF_F_MMAPABLE},
     macros::{map, uprobe},
     maps::{Array, HashMap, Queue},
     programs::ProbeContext,
 };
 use core::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use probe_common::{
-    kernel::{Loss, Thread, tag},
+    histogram::{self, Cell},
+    kernel::{Loss, Thread, form, tag},
     operand::{RBP, RSP},
     shadow::{Frames, Stack, Symbols},
-    tree::{Key, peek},
+    tree::{Arena, Key, peek},
 };
 
 #[derive(Clone, Copy)]
@@ -32,6 +33,8 @@ static METHODS: HashMap<Symbols, Known> = HashMap::with_max_entries(1, 0);
 #[map]
 static GENERATIONS: Array<AtomicU32> = Array::with_max_entries(1 << 16, 0);
 
+#[map]
+static HISTOGRAMS: Array<Cell> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 /// The base frames of ended threads.
 #[map]
 static RETIRED: Queue<u32> = Queue::with_max_entries(1, 0);
@@ -64,6 +67,12 @@ fn enter(run: &Run, context: &ProbeContext) -> Option<()> {
     let key = key_of(run, &method, &arguments).unwrap_or(0);
     let call_site = || read_user(arguments.registers[RBP].wrapping_add(8), 8).unwrap_or(0);
     thread.stack.enter(run, &method, key, arguments.registers[RSP], call_site);
+    if config!(latency) != 0
+        && thread.stack.unrecorded == 0
+        && let Some(frame) = run.frame(thread.stack.top)
+    {
+        frame.entered.set([thread.probed_ns, volatile(&thread.off_cpu_ns)]);
+    }
     Some(())
 }
 
@@ -71,8 +80,25 @@ fn enter(run: &Run, context: &ProbeContext) -> Option<()> {
 fn leave(run: &Run, context: &ProbeContext) -> Option<()> {
     let thread = run.current_thread()?;
     charge(run, thread, 1);
-    thread.stack.leave(run, &symbols(&Arguments::at(config!(only_return_site), context)?)?);
+    let method = symbols(&Arguments::at(config!(only_return_site), context)?)?;
+    if config!(latency) != 0 && run.frame(thread.stack.top).is_some_and(|top| top.runs(&method)) {
+        time_call(*run, thread);
+    }
+    thread.stack.leave(run, &method);
     Some(())
+}
+
+#[inline(never)]
+fn time_call(run: Run, thread: &Thread) -> bool {
+    let Some(frame) = run.frame(thread.stack.top).filter(|_| thread.stack.unrecorded == 0) else {
+        return false;
+    };
+    let key = run.node(frame.position().node).map_or(0, |node| node.key.get());
+    let [cpu_ns, off_cpu_ns] = frame.entered.get();
+    let (cpu_ns, off_cpu_ns) =
+        (thread.probed_ns.saturating_sub(cpu_ns), thread.off_cpu_ns.wrapping_sub(off_cpu_ns));
+    histogram::record(|index| HISTOGRAMS.get(index), key, cpu_ns.wrapping_add(off_cpu_ns), off_cpu_ns);
+    true
 }
 
 #[inline(always)]
@@ -118,9 +144,9 @@ fn key_of(run: &Run, method: &Symbols, arguments: &Arguments) -> Option<Key> {
     let key = Key::try_from(run.0.methods.fetch_add(1, SeqCst).wrapping_add(1)).ok()? as u32;
     METHODS.insert(method, Known { key: key as Key, generation }, BPF_ANY.into()).ok()?;
     let named = run
-        .emit_text(tag::CLASS_NAME, key, method.class, arguments.get(2)?)
-        .and_then(|()| run.emit_text(tag::METHOD_NAME, key, method.name, arguments.get(4)?))
-        .and_then(|()| run.emit_text(tag::DESCRIPTOR, key, method.descriptor, arguments.get(6)?));
+        .emit_text(tag::CLASS_NAME, key, 0, arguments.span(1)?)
+        .and_then(|()| run.emit_text(tag::METHOD_NAME, key, 0, arguments.span(3)?))
+        .and_then(|()| run.emit_text(tag::DESCRIPTOR, key, 0, arguments.span(5)?));
     if named.is_none() {
         let _ = METHODS.remove(method);
     }
@@ -142,8 +168,8 @@ fn thread_named(context: ProbeContext) -> u32 {
     Run::current().and_then(|run| {
         let tid = run.current_thread()?.inner_tid;
         let arguments = Arguments::of(&context)?;
-        let tag = if arguments.get(4)? != 0 { tag::DAEMON_THREAD_NAME } else { tag::THREAD_NAME };
-        run.emit_text(tag, tid, arguments.get(0)?, arguments.get(1)?)
+        let form = if arguments.get(4)? != 0 { form::DAEMON } else { 0 };
+        run.emit_text(tag::THREAD_NAME, tid, form, arguments.span(0)?)
     });
     0
 }

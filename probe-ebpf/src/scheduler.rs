@@ -1,13 +1,15 @@
-//! Off-CPU time and each thread's exact CPU time.
+//! Follows each thread on and off the CPU, from its start to its end.
 
 use crate::{
+    deferred::{self, Job},
     maps::{Run, config},
-    methods,
-    thread::{Task, forget, now_ns, refresh},
+    methods, safepoints, slow,
+    thread::{Current, Task, forget, now_ns, refresh},
+    waits,
 };
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use aya_log_ebpf::debug;
-use probe_common::kernel::{Thread, ThreadEnded, tag};
+use probe_common::{events::state, kernel::Thread};
 
 /// From `include/linux/sched.h`: the state of a task at its very last switch.
 const TASK_DEAD: u32 = 0x80;
@@ -16,41 +18,100 @@ const TASK_DEAD: u32 = 0x80;
 #[raw_tracepoint(tracepoint = "sched_switch")]
 fn sched_switch(context: RawTracePointContext) -> u32 {
     let Some(run) = Run::current() else { return 0 };
-    if let Some(thread) = run.current_thread() {
-        refresh(thread);
-        if Task::current().field::<u32>(config!(task.state)) == TASK_DEAD {
-            if config!(verbose) != 0 {
-                debug!(&context, "thread {} ended", thread.tid);
-            }
-            retire(&run, thread);
-        } else {
-            thread.left_at = run.position(thread);
-            thread.left_ns = thread.seen_ns;
-        }
+    let mut now = 0;
+    if let Some(thread) = run.thread_of(Task(context.arg(2))) {
+        now = now_ns();
+        arrive(run, thread, now);
     }
-    if let Some(thread) = run.thread_of(Task(context.arg(2)))
-        && thread.left_ns != 0
+    let Some(thread) = run.current_thread() else { return 0 };
+    let now = if now == 0 { now_ns() } else { now };
+    refresh(thread, now);
+    slow::observe(run, thread, now);
+    let task_state: u32 = Current::get().field(config!(task.state));
+    if task_state == TASK_DEAD {
+        if config!(verbose) != 0 {
+            debug!(&context, "thread {} ended", thread.tid);
+        }
+        waits::close(run, thread);
+        methods::retire(&thread.stack);
+        run.emit(thread);
+        forget(thread);
+        return 0;
+    }
+    let is_asleep = task_state != 0 && context.arg::<u64>(0) as u8 == 0;
+    (thread.left_at, thread.left_ns) = (run.position(thread), now);
+    thread.ready_ns = if is_asleep { 0 } else { now };
+    if waits::leave(run, thread, is_asleep, now) || thread.wants_stack != 0 {
+        deferred::walk(&context, thread, Job::LEAVING);
+    }
+    0
+}
+
+#[inline(never)]
+fn arrive(run: Run, thread: &mut Thread, now: u64) -> u32 {
+    if thread.left_ns == 0 {
+        // It has been ready since before the run.
+        date_back(run, thread);
+        thread.ready_ns = thread.left_ns;
+    }
+    let away_ns = now.saturating_sub(thread.left_ns);
+    let queued_ns = if thread.ready_ns == 0 { 0 } else { now.saturating_sub(thread.ready_ns).min(away_ns) };
+    (thread.left_ns, thread.watch.observed_ns) = (0, now);
+    thread.off_cpu_ns = thread.off_cpu_ns.wrapping_add(away_ns);
+    thread.away.add(state::RUN_QUEUE, queued_ns);
+    if (config!(weaving) | config!(probing)) != 0
+        && let Some(times) = run.times(thread.left_at)
     {
-        let away_ns = now_ns().wrapping_sub(thread.left_ns);
-        thread.left_ns = 0;
-        thread.off_cpu_ns = thread.off_cpu_ns.wrapping_add(away_ns);
-        if let Some(times) = run.times(thread.left_at) {
-            times.off_cpu_ns.add(away_ns);
+        times.off_cpu_ns.add(away_ns);
+    }
+    if (config!(weaving) & config!(latency)) != 0
+        && let Some((slot, _)) = run.slot(thread)
+    {
+        slot.off_cpu_ns.add(away_ns);
+    }
+    safepoints::add_queued(run, thread, queued_ns, now);
+    waits::come_back(run, thread, away_ns - queued_ns, queued_ns, now)
+}
+
+/// For a thread that is first seen off the CPU.
+#[inline(always)]
+fn date_back(run: Run, thread: &mut Thread) {
+    thread.left_ns = if thread.seen_ns == 0 { run.0.started_ns.get() } else { thread.seen_ns };
+    thread.first_seen_ns = thread.first_seen_ns.min(thread.left_ns);
+}
+
+/// Argument: the task. Unlike `sched_wakeup`, this always runs on the waker's CPU.
+#[raw_tracepoint(tracepoint = "sched_waking")]
+fn sched_waking(context: RawTracePointContext) -> u32 {
+    let Some(run) = Run::current() else { return 0 };
+    let task = Task(context.arg(0));
+    let Some(thread) = run.thread_of(task) else { return 0 };
+    if thread.left_ns == 0 && thread.seen_ns == 0 {
+        date_back(run, thread);
+        waits::find_asleep(run, thread, task);
+    }
+    if thread.left_ns != 0 && thread.ready_ns == 0 {
+        let now = now_ns();
+        (thread.ready_ns, thread.sleep.woken_ns) = (now, now);
+        if thread.wait.activity.is_lock() && waits::hand_over(run, thread, now) {
+            deferred::walk(
+                &context,
+                thread,
+                if thread.wait.activity.stack == 0 { Job::SLEEPER } else { Job::HOLDER },
+            );
         }
     }
     0
 }
 
-/// The last moment at which a short thread still has an id in the JVM's namespace.
-#[raw_tracepoint(tracepoint = "sched_process_exit")]
-fn sched_process_exit(_: RawTracePointContext) -> u32 {
-    Run::current().and_then(|run| run.current_thread());
+/// Argument: the new task. Its parent is current.
+#[raw_tracepoint(tracepoint = "sched_wakeup_new")]
+fn sched_wakeup_new(context: RawTracePointContext) -> u32 {
+    if let Some(thread) = Run::current().and_then(|run| run.thread_of(Task(context.arg(0)))) {
+        (thread.left_ns, thread.ready_ns) = (thread.first_seen_ns, thread.first_seen_ns);
+        // Where older threads have 0, for not known.
+        thread.allocating.total = 1;
+        deferred::walk(&context, thread, Job::PARENT);
+    }
     0
-}
-
-#[inline(always)]
-fn retire(run: &Run, thread: &Thread) {
-    methods::retire(&thread.stack);
-    run.emit(&ThreadEnded { tag: tag::THREAD_ENDED, padding: 0, thread: *thread });
-    forget(thread);
 }

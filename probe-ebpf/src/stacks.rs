@@ -1,11 +1,13 @@
 //! Walks the current thread's stack, for any program, and counts equal stacks in a map.
 
-use crate::maps::{QUIETLY, RECORDS, Run};
+use crate::{
+    maps::{QUIETLY, RECORDS, Run, config, volatile},
+    thread::{Current, clear},
+};
 use aya_ebpf::{
-    bindings::{BPF_F_MMAPABLE, pt_regs},
+    bindings::BPF_F_MMAPABLE,
     helpers::{
-        bpf_get_current_task_btf, bpf_get_smp_processor_id, bpf_get_stack, bpf_loop, bpf_probe_read_kernel,
-        bpf_task_pt_regs,
+        bpf_get_smp_processor_id, bpf_get_stack, bpf_loop,
         generated::{bpf_probe_read_user, bpf_ringbuf_output},
     },
     macros::map,
@@ -16,9 +18,9 @@ use core::{
     sync::atomic::{AtomicU32, Ordering::SeqCst},
 };
 use probe_common::{
-    kernel::{Loss, STACK_SLOTS, StackCount, StackHeader, Thread, tag},
+    kernel::{Loss, STACK_SLOTS, StackCount, StackHeader, Tally, Thread, purpose, tag},
     shadow::Frames,
-    tree::{Key, Position, opaque},
+    tree::opaque,
     walk::{Frame, Layout, MAX_FRAMES, MAX_STEPS, Memory, Registers, Walk, kind, mix},
 };
 
@@ -43,12 +45,12 @@ struct Scratch {
 #[map]
 static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(2, 0);
 #[map]
-static LAYOUT: Array<Layout> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+pub static LAYOUT: Array<Layout> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 /// A cache for each CPU and context. A stack goes to the loader when it enters, and its count when it leaves.
 #[map]
 static STACKS: Array<StackCount> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
-struct UserMemory;
+pub struct UserMemory;
 
 impl Memory for UserMemory {
     #[inline(always)]
@@ -61,18 +63,20 @@ impl Memory for UserMemory {
     }
 }
 
-/// The thread's registers when it last left user space.
-#[inline(always)]
-pub fn user_registers() -> Option<pt_regs> {
-    // SAFETY: the kernel checks the read.
-    unsafe { bpf_probe_read_kernel(bpf_task_pt_regs(bpf_get_current_task_btf()) as *const pt_regs) }.ok()
+/// Whose stack to walk.
+#[derive(Clone, Copy)]
+pub struct Start {
+    /// If not 0, from this thread's last Java frame.
+    pub java_thread: u64,
+    /// Whether the current thread's registers will do otherwise.
+    pub is_current: bool,
 }
 
 /// Calls `body` until it returns 1, or `times` times. The verifier checks it only once.
 #[inline(always)]
-fn repeat(times: u32, body: extern "C" fn(u64, &mut &mut Scratch) -> u64, mut scratch: &mut Scratch) {
+pub fn repeat<T>(times: u32, body: extern "C" fn(u64, &mut &mut T) -> u64, mut subject: &mut T) {
     // SAFETY: the callback gets the pointer that is passed here, while this frame lives.
-    unsafe { bpf_loop(times, body as *mut c_void, (&raw mut scratch).cast(), 0) };
+    unsafe { bpf_loop(times, body as *mut c_void, (&raw mut subject).cast(), 0) };
 }
 
 extern "C" fn add_kernel_frame(index: u64, scratch: &mut &mut Scratch) -> u64 {
@@ -91,7 +95,7 @@ extern "C" fn hash_frame(index: u64, scratch: &mut &mut Scratch) -> u64 {
 }
 
 impl Run {
-    /// Counts the current stack once, as a CPU sample if `callee` is 0 and otherwise as a call of that method.
+    /// Adds `tally` to the current stack, for the purpose that `describe` sets. Returns its hash, or 0 if it was lost.
     /// In interrupt context, `program` is the program's context, and the kernel's frames are included.
     #[inline(always)]
     pub fn count_stack(
@@ -99,94 +103,101 @@ impl Run {
         context: Context,
         program: *mut c_void,
         thread: &Thread,
-        position: Position,
-        callee: Key,
-    ) -> Option<()> {
-        // SAFETY: the flag below gives this program the entry to itself.
-        let scratch = unsafe { &mut *SCRATCH.get_ptr_mut(context as u32)? };
-        if scratch.is_busy.swap(1, SeqCst) != 0 {
-            return None;
-        }
-        scratch.walk.record.header = StackHeader {
-            tag: tag::STACK,
-            thread: thread.inner_tid,
-            position,
-            callee,
-            purpose: (callee != 0).into(),
-            ..StackHeader::default()
+        describe: impl FnOnce(&mut StackHeader),
+        tally: Tally,
+    ) -> u64 {
+        let prepare = |scratch: &mut Scratch| {
+            scratch.walk.record.header.thread = thread.inner_tid;
+            describe(&mut scratch.walk.record.header);
+            if matches!(context, Context::Interrupt) {
+                let (buffer, size) =
+                    (scratch.kernel.as_mut_ptr().cast(), size_of_val(&scratch.kernel) as u32);
+                // SAFETY: the context is the program's own, and the buffer is writable for the size given.
+                let bytes = unsafe { bpf_get_stack(program, buffer, size, 0) };
+                repeat(bytes.max(0) as u32 / 8, add_kernel_frame, scratch);
+            }
         };
-        if matches!(context, Context::Interrupt) {
-            // SAFETY: the context is the program's own, and the buffer is writable for the size given.
-            let bytes = unsafe {
-                bpf_get_stack(
-                    program,
-                    scratch.kernel.as_mut_ptr().cast(),
-                    size_of_val(&scratch.kernel) as u32,
-                    0,
-                )
-            };
-            repeat(bytes.max(0) as u32 / 8, add_kernel_frame, scratch);
-        }
-        let counted = walk(scratch).and_then(|()| self.count(context, scratch));
-        scratch.is_busy.swap(0, SeqCst);
-        counted
+        self.walk(context, Start { java_thread: 0, is_current: true }, prepare, tally)
+    }
+
+    /// The hash by which a record can refer to a stack, or 0.
+    #[inline(always)]
+    pub fn event_stack(&self, context: Context, start: Start) -> u64 {
+        self.walk(context, start, |scratch| scratch.walk.record.header.purpose = purpose::EVENT, Tally::ONE)
     }
 
     #[inline(always)]
-    fn count(&self, context: Context, scratch: &mut Scratch) -> Option<()> {
-        let header = scratch.walk.record.header;
-        let place = u64::from(header.position.node.0) << 32 | u64::from(header.position.cut_at.0);
-        scratch.hash =
-            mix(mix(mix(header.thread.into(), place), header.callee as u64), header.outcome.into());
-        repeat(header.frames, hash_frame, scratch);
+    fn walk(&self, context: Context, start: Start, prepare: impl FnOnce(&mut Scratch), tally: Tally) -> u64 {
+        // SAFETY: the flag below gives this program the entry to itself.
+        let Some(scratch) = SCRATCH.get_ptr_mut(context as u32).map(|scratch| unsafe { &mut *scratch })
+        else {
+            return 0;
+        };
+        if scratch.is_busy.swap(1, SeqCst) != 0 {
+            return 0;
+        }
+        clear(&mut scratch.walk.record.header);
+        prepare(scratch);
+        let hash = begin(scratch, start).and_then(|()| {
+            repeat(MAX_STEPS, step, scratch);
+            self.count(context, scratch, tally)
+        });
+        scratch.is_busy.swap(0, SeqCst);
+        hash.unwrap_or(0)
+    }
 
+    #[inline(always)]
+    fn count(&self, context: Context, scratch: &mut Scratch, tally: Tally) -> Option<u64> {
+        let header = &scratch.walk.record.header;
+        let place = u64::from(header.position.node.0) << 32 | u64::from(header.position.cut_at.0);
+        let subject =
+            [header.thread.into(), place, header.callee as u64, header.class.0, header.outcome.into()];
+        scratch.hash = subject.into_iter().fold(u64::from(header.purpose) + 1, mix);
+        repeat(header.frames, hash_frame, scratch);
         // SAFETY: the helper has no preconditions.
         let cache = unsafe { bpf_get_smp_processor_id() } * 2 + context as u32;
         let slot = cache * STACK_SLOTS + (scratch.hash >> 32) as u32 % STACK_SLOTS;
         let entry = STACKS.get(slot)?;
         if entry.hash.get() == scratch.hash {
-            entry.count.add(1);
-            return Some(());
+            entry.tally.set(entry.tally.get().combine(tally, u64::wrapping_add));
+            return Some(scratch.hash);
         }
         let record = &mut scratch.walk.record;
-        (record.header.slot, record.header.evicted, record.header.hash) =
-            (slot, entry.count.get(), scratch.hash);
+        let header = &mut record.header;
+        (header.tag, header.slot, header.hash, header.evicted) =
+            (tag::STACK, slot, scratch.hash, entry.tally.get());
         let size =
             size_of::<StackHeader>() + opaque(header.frames as usize).min(MAX_FRAMES) * size_of::<Frame>();
+        let ring = (&raw const RECORDS).cast_mut().cast();
         // SAFETY: `size` is within the record.
-        if unsafe {
-            bpf_ringbuf_output(
-                (&raw const RECORDS).cast_mut().cast(),
-                (&raw mut *record).cast(),
-                size as u64,
-                QUIETLY,
-            )
-        } != 0
-        {
+        if unsafe { bpf_ringbuf_output(ring, (&raw mut *record).cast(), size as u64, QUIETLY) } != 0 {
             self.lose(Loss::RingFull, 1);
             return None;
         }
         entry.hash.set(scratch.hash);
-        entry.count.set(1);
-        Some(())
+        entry.tally.set(tally);
+        Some(scratch.hash)
     }
 }
 
 #[inline(always)]
-fn walk(scratch: &mut Scratch) -> Option<()> {
-    let user = user_registers()?;
-    let tls = crate::thread::Task::current().field(crate::maps::config!(task.tls));
-    let registers = Registers {
-        pc: user.rip,
-        sp: user.rsp,
-        fp: user.rbp,
-        rax: user.rax,
-        rbx: user.rbx,
-        r13: user.r13,
-        r15: user.r15,
-        tls,
-    };
-    scratch.walk.start(LAYOUT.get(0)?, &UserMemory, &registers);
-    repeat(MAX_STEPS, step, scratch);
+fn begin(scratch: &mut Scratch, Start { java_thread, is_current }: Start) -> Option<()> {
+    let layout = LAYOUT.get(0)?;
+    if java_thread != 0 && scratch.walk.start_at_anchor(layout, &UserMemory, java_thread).is_some() {
+        return Some(());
+    }
+    let current = is_current.then(Current::get)?;
+    let user = current.registers();
+    let [pc, sp, fp, rax, rbx, r13, r15] = [
+        volatile(&user.rip),
+        volatile(&user.rsp),
+        volatile(&user.rbp),
+        volatile(&user.rax),
+        volatile(&user.rbx),
+        volatile(&user.r13),
+        volatile(&user.r15),
+    ];
+    let registers = Registers { pc, sp, fp, rax, rbx, r13, r15, tls: current.field(config!(task.tls)) };
+    scratch.walk.start(layout, &UserMemory, &registers);
     Some(())
 }

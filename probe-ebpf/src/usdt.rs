@@ -1,4 +1,4 @@
-//! Arguments of USDT probes. A site's attach cookie is its index in [`SITES`].
+//! Arguments of USDT probes. A site's attach cookie is its index in [`SITES`], with its event above.
 
 use crate::maps::{QUIETLY, RECORDS, Run, volatile};
 use aya_ebpf::{
@@ -9,6 +9,8 @@ use aya_ebpf::{
     programs::ProbeContext,
 };
 use probe_common::{
+    events::Event,
+    heap::Span,
     kernel::{Loss, Text},
     operand::{Registers, Site},
     shadow::Frames,
@@ -47,10 +49,24 @@ impl Arguments {
         })
     }
 
+    /// The bytes whose address is this argument, and whose length is the next.
+    #[inline(always)]
+    pub fn span(&self, index: usize) -> Option<Span> {
+        Some(Span::new(self.get(index)?, self.get(index + 1)?.min(u16::MAX.into()) as u16))
+    }
+
     #[inline(always)]
     pub fn get(&self, index: usize) -> Option<u64> {
         self.site.get(index)?.evaluate(&self.registers, read_user)
     }
+}
+
+/// A test for the event that the probed site stands for.
+#[inline(always)]
+pub fn is(context: &ProbeContext) -> impl Fn(Event) -> bool + use<> {
+    // SAFETY: the context is the program's own.
+    let cookie = unsafe { bpf_get_attach_cookie(context.as_ptr()) };
+    move |event| cookie >> 32 == event as u64
 }
 
 /// Reads a little-endian integer of up to eight bytes.
@@ -66,8 +82,8 @@ pub fn read_user(address: u64, size: u8) -> Option<u64> {
 impl Run {
     /// Sends a string of the JVM's to the loader, whole: a symbol is at most 65,535 bytes.
     #[inline(always)]
-    pub fn emit_text(&self, tag: u32, subject: u32, address: u64, length: u64) -> Option<()> {
-        let sent = emit_text(tag, subject, address, length.min(65_535));
+    pub fn emit_text(&self, tag: u32, subject: u32, form: u32, bytes: Span) -> Option<()> {
+        let sent = emit_text(tag, subject, form, bytes);
         if !sent {
             self.lose(Loss::RingFull, 1);
         }
@@ -77,9 +93,9 @@ impl Run {
 
 /// A reservation's size must be a constant, so there are three.
 #[inline(never)]
-fn emit_text(tag: u32, subject: u32, address: u64, length: u64) -> bool {
-    let text = Text { tag, subject, length, uncopied_at: address };
-    match length {
+fn emit_text(tag: u32, subject: u32, form: u32, bytes: Span) -> bool {
+    let text = Text { tag, subject, form, length: bytes.length().into(), uncopied_at: bytes.address() };
+    match text.length {
         ..128 => emit_sized::<128>(text),
         128..1024 => emit_sized::<1024>(text),
         _ => emit_sized::<65_536>(text),

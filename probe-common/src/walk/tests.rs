@@ -1,6 +1,6 @@
 //! The loader's tests walk the memory of real JVMs. These feed the walker what no JVM would.
 
-use super::*;
+use super::{generated::NMETHOD, *};
 use crate::testing::seeded;
 use proptest::prelude::*;
 use zerocopy::FromZeros;

@@ -1,13 +1,18 @@
 //! Sums a profile's contexts into methods, edges and one call tree.
 
 mod advice;
+pub mod allocations;
 mod entries;
+pub mod locks;
+pub mod safepoints;
+pub mod slow;
+pub mod threads;
 mod tree;
 
 pub use advice::hottest_own_methods;
 pub use tree::{Branch, CallTree};
 
-use crate::model::{Context, Cpu, Method, MethodId, Profile};
+use crate::model::{Context, Cpu, Method, MethodId, Profile, Source};
 use rustc_hash::FxHashMap;
 
 /// CPU and off-CPU time, callees included.
@@ -129,13 +134,19 @@ impl<'a> Analysis<'a> {
             if let Some(id) = id {
                 let edge = &mut analysis.edges[id];
                 edge.calls = edge.calls.map(|calls| calls.saturating_add(context.calls));
-                edge.exact &= !parent.is_some_and(|parent| parent.repaired);
+                edge.exact &= !parent.is_some_and(|parent| {
+                    parent.repaired || profile.bridges.contains(&(parent.method, context.method))
+                });
                 if open(&mut open_edges[id]) {
                     edge.total += totals[index];
                 }
             }
             path.push((index, id));
             next = heads[index];
+        }
+        // Sampling measures all code, so a method that was only seen waiting used no CPU that could be seen.
+        if profile.run.source == Source::Sample {
+            analysis.methods.iter_mut().for_each(|method| method.has_times = true);
         }
         analysis.split_entries();
         analysis

@@ -1,6 +1,6 @@
 //! Finds fields of the running kernel's `task_struct`, since Rust has no CO-RE relocations.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use btf_rs::{Backend, Btf, Struct, Type};
 use probe_common::kernel::TaskOffsets;
 
@@ -13,21 +13,29 @@ pub fn task_offsets() -> Result<TaskOffsets> {
         .with_context(|| {
             format!("cannot read {KERNEL_TYPES}; jvmprobe needs a kernel with CONFIG_DEBUG_INFO_BTF")
         })?;
-    let task = btf.resolve_types_by_name("task_struct")?.into_iter().find_map(|found| match found {
-        Type::Struct(task) => Some(task),
-        _ => None,
-    });
-    let offset = |path: &[&str]| {
-        task.as_ref().and_then(|task| find(&btf, task, path)).with_context(|| {
-            format!("this kernel's task_struct has no {}; jvmprobe needs Linux 5.17 or later", path.join("."))
+    let offset = |owner: &str, path: &[&str]| {
+        let found = btf.resolve_types_by_name(owner)?.into_iter().find_map(|found| match found {
+            Type::Struct(owner) => find(&btf, &owner, path),
+            _ => None,
+        });
+        found.with_context(|| {
+            format!("this kernel's {owner} has no {}; jvmprobe needs Linux 5.17 or later", path.join("."))
         })
     };
+    let task = |path: &[&str]| offset("task_struct", path);
+    let pid = task(&["pid"])?;
+    ensure!(
+        task(&["tgid"])? == pid + 4,
+        "this kernel's task_struct is in random order, which jvmprobe cannot read"
+    );
     Ok(TaskOffsets {
-        pid: offset(&["pid"])?,
-        tgid: offset(&["tgid"])?,
-        state: offset(&["__state"])?,
-        runtime: offset(&["se", "sum_exec_runtime"])?,
-        tls: offset(&["thread", "fsbase"])?,
+        pid,
+        state: task(&["__state"])?,
+        runtime: task(&["se", "sum_exec_runtime"])?,
+        tls: task(&["thread", "fsbase"])?,
+        ids: task(&["thread_pid"])?,
+        level: offset("pid", &["level"])?,
+        numbers: offset("pid", &["numbers"])?,
         padding: 0,
     })
 }

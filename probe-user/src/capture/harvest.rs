@@ -1,14 +1,16 @@
 //! Gathers what has changed since the last time into a chunk.
 
-use super::{Capture, clock_ns, nodes::Place, stacks};
-use crate::model::{Chunk, Counts, Lost, MethodId, Run};
+use super::{Capture, clock_ns, nodes::Place, sleepers::Survey, stacks};
+use crate::model::{Chunk, Counts, Histogram, Latency, Lost, Method, MethodId, Run};
 use probe_common::{
+    histogram::{CPU, WALL},
     kernel::{Loss, Thread},
     tree::{Key, Position},
 };
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use rustix::time::ClockId;
 use std::{
+    collections::BTreeMap,
     hash::BuildHasher,
     mem::{replace, take},
     sync::atomic::Ordering::SeqCst,
@@ -24,17 +26,22 @@ pub struct Said {
     unnamed: FxHashSet<MethodId>,
     cut_times: FxHashMap<Position, u64>,
     lost: [u64; Loss::ALL.len()],
+    /// By cell of the histograms.
+    timed_calls: Vec<u64>,
     end_ns: u64,
     pub loader_ns: u64,
 }
 
 impl Capture<'_> {
-    /// `ended_ns` is given for the last chunk, which also holds what is still under way.
-    pub(super) fn harvest(&mut self, ended_ns: Option<u64>) -> Chunk {
-        let live = self.kernel.live_threads();
-        for thread in &live {
-            self.update_thread(thread, ended_ns);
-        }
+    /// `end` is given for the last chunk, which also holds what is still under way.
+    pub(super) fn harvest(&mut self, end: Option<(u64, Survey)>) -> Chunk {
+        let mut live = self.kernel.live_threads();
+        let ended_ns = end.map(|(ended_ns, survey)| {
+            self.end_waits(&mut live, survey, ended_ns);
+            live.iter().for_each(|thread| self.add_running_calls(thread, ended_ns));
+            ended_ns
+        });
+        live.iter().for_each(|thread| self.update_thread(thread));
         let mut chunk = take(&mut self.chunk);
         self.nodes.read(&self.kernel.trees(), |tid| self.threads.id(tid), &mut chunk);
         for (position, [_, off_cpu_ns]) in self.kernel.cut_times().unwrap_or_default() {
@@ -46,6 +53,8 @@ impl Capture<'_> {
         }
         self.walked.harvest(&self.kernel, &mut self.nodes, &mut chunk);
         self.threads.harvest(&mut chunk);
+        chunk.figures.waits = take(&mut self.waits).into_values().collect();
+        self.add_latencies(&mut chunk);
         chunk.definitions.nodes = self.nodes.definitions();
         self.define_methods(&mut chunk, ended_ns.is_some());
         self.add_losses(&mut chunk);
@@ -87,7 +96,7 @@ impl Capture<'_> {
             let away_ns = if thread.left_ns == 0 { 0 } else { ended_ns.saturating_sub(thread.left_ns) };
             self.add_time(chunk, thread.left_at, 0, away_ns);
             if let Some(frame) =
-                self.kernel.frames().get(thread.stack.top as usize).filter(|_| thread.stack.base != 0)
+                self.kernel.frames.get(thread.stack.top as usize).filter(|_| thread.stack.base != 0)
             {
                 let cpu_ns = ended_ns.saturating_sub(thread.off_cpu_ns + away_ns + thread.probed_ns);
                 self.add_time(chunk, frame.position(), cpu_ns, 0);
@@ -104,7 +113,7 @@ impl Capture<'_> {
 
     /// A method is defined when it is first used. What is learnt of it later goes into the last chunk.
     fn define_methods(&mut self, chunk: &mut Chunk, is_last: bool) {
-        let (definitions, said) = (&mut chunk.definitions, &mut self.said);
+        let (definitions, mut said) = (&mut chunk.definitions, take(&mut self.said));
         let used = (definitions.nodes.iter().map(|node| node.method))
             .chain(definitions.frames.iter().map(|frame| frame.method))
             .chain(chunk.figures.entries.iter().filter_map(|&(_, caller, _)| caller))
@@ -113,12 +122,10 @@ impl Capture<'_> {
         if is_last {
             said.unnamed.extend(said.methods.keys());
         }
-        let weaver = self.weave.as_ref().map(|weave| weave.weaver());
         said.unnamed.retain(|&id| {
-            let key = id as Key;
-            let method = stacks::method_of(&self.walked.frames, key)
-                .or_else(|| self.usdt.as_ref()?.method(key))
-                .or_else(|| weaver.as_ref()?.method(key).cloned());
+            let method = stacks::method_of(&self.walked.frames, id as Key)
+                .cloned()
+                .or_else(|| self.traced_method(id as Key));
             let Some(method) = method else { return true };
             let hash = FxBuildHasher.hash_one(&method);
             if said.methods.insert(id, hash) != Some(hash) {
@@ -126,6 +133,34 @@ impl Capture<'_> {
             }
             false
         });
+        self.said = said;
+    }
+
+    pub(super) fn traced_method(&self, key: Key) -> Option<Method> {
+        self.usdt
+            .as_ref()
+            .and_then(|usdt| usdt.method(key))
+            .or_else(|| self.weave.as_ref()?.weaver().method(key).cloned())
+    }
+
+    fn add_latencies(&mut self, chunk: &mut Chunk) {
+        let mut latencies = BTreeMap::<MethodId, Latency>::new();
+        self.said.timed_calls.resize(self.kernel.histograms.len(), 0);
+        for (cell, said) in self.kernel.histograms.iter().zip(&mut self.said.timed_calls) {
+            let count = cell.count.load(SeqCst);
+            let calls @ 1.. = count.saturating_sub(replace(said, count)) else { continue };
+            let Some((key, clocks, ns)) = cell.meaning() else {
+                chunk.figures.lost.push((Lost::UntimedCalls, calls));
+                continue;
+            };
+            let Latency { wall, cpu } = latencies.entry(key as MethodId).or_default();
+            let bucket = Histogram { counts: [(ns, calls)].into(), max_ns: cell.max_ns.get() };
+            [(wall, WALL), (cpu, CPU)]
+                .into_iter()
+                .filter(|(_, clock)| clocks & clock != 0)
+                .for_each(|(all, _)| all.add(&bucket));
+        }
+        chunk.figures.latencies = latencies.into_iter().collect();
     }
 
     fn add_losses(&mut self, chunk: &mut Chunk) {
@@ -139,6 +174,8 @@ impl Capture<'_> {
                 Loss::CallsWithoutThread => Lost::UncountedCalls,
                 Loss::ThreadTableFull => Lost::UntrackedThreadEvents,
                 Loss::RingFull => Lost::DroppedRecords,
+                Loss::VirtualThreadWaits => Lost::VirtualThreadWaits,
+                Loss::Allocations => Lost::Allocations,
             };
             let count = count.load(SeqCst);
             chunk.figures.lost.push((lost, count - replace(said, count)));

@@ -1,15 +1,20 @@
 //! Runs the plan against a live JVM, and turns what it gathers into [`Chunk`]s.
 
 mod btf;
+mod events;
 mod frames;
 mod harvest;
 mod helper;
 mod kernel;
+mod mapped;
 mod multi_uprobe;
 mod native;
 mod nodes;
 mod placing;
+mod programs;
 mod records;
+mod sleepers;
+mod slow;
 mod stacks;
 mod threads;
 mod timer;
@@ -22,7 +27,7 @@ pub use helper::{Helper, LIBRARY as HELPER_LIBRARY};
 
 use crate::{
     hotspot::Jvm,
-    model::{self, Chunk, Lost, Run, Source},
+    model::{self, Activity, Chunk, Lost, Precision, Run, Source, ThreadId, Wait},
     plan::{self, Plan},
     target::{Target, attach},
 };
@@ -30,9 +35,13 @@ use anyhow::{Context, Result, bail, ensure};
 use harvest::Said;
 use kernel::Kernel;
 use nodes::Nodes;
-use probe_common::protocol::{Command, Purpose};
+use probe_common::{
+    events::Event,
+    protocol::{Command, Purpose},
+};
 use rustix::time::{ClockId, clock_gettime};
-use std::{sync::Arc, time::Duration};
+use slow::Moments;
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use threads::Threads;
 use tokio::sync::Notify;
 use usdt::Usdt;
@@ -51,6 +60,7 @@ const APPROXIMATE: &str = "Time among inlined methods is approximate: this JVM r
 pub struct Capture<'a> {
     target: &'a Target,
     jvm: Jvm,
+    plan: Plan,
     kernel: Kernel,
     helper: Option<Helper>,
     /// Each is present for its own source.
@@ -58,6 +68,9 @@ pub struct Capture<'a> {
     weave: Option<Weave>,
     walked: Walked,
     nodes: Nodes,
+    moments: Moments,
+    /// Since the last chunk.
+    waits: BTreeMap<(Option<ThreadId>, Activity, bool), Wait>,
     threads: Threads,
     run: Run,
     /// The next one, as far as it has been filled.
@@ -74,6 +87,17 @@ fn clock_ns(clock: ClockId) -> u64 {
     Duration::try_from(clock_gettime(clock)).unwrap_or_default().as_nanos() as u64
 }
 
+fn unavailable(plan: &Plan) -> Option<String> {
+    let what = match [Event::SafepointEnd, Event::Synchronized].map(|event| plan.safepoints.has(event)) {
+        [false, _] => "Safepoints are not shown: this JDK has neither USDT probes nor symbols.",
+        [true, false] => {
+            "Time to safepoint, and the thread that arrived last, are not shown: this JDK has no symbols."
+        }
+        [true, true] => return None,
+    };
+    Some(what.into())
+}
+
 impl<'a> Capture<'a> {
     /// `waiting` is the helper of a JVM that is only starting, and that then waits for [`Self::release`].
     pub fn start(target: &'a Target, jvm: Jvm, plan: &Plan, waiting: Option<Helper>) -> Result<Self> {
@@ -87,9 +111,20 @@ impl<'a> Capture<'a> {
         let mut capture = Self {
             kernel: Kernel::attach(target, &jvm, plan)?,
             threads: Threads::new(&target.namespace()?),
-            run: Run { source: plan.source, jvm: about, ..Run::default() },
-            usdt: (plan.source == Source::Usdt).then(|| Usdt::new(&plan.sites)),
-            weave: (plan.source == Source::Weave).then(|| Weave::new(plan.selection.clone())),
+            run: Run {
+                source: plan.source,
+                jvm: about,
+                slow: plan.slow_limits(),
+                has_safepoints: plan.safepoints.has(Event::SafepointEnd),
+                has_objects: plan.request.objects,
+                notes: unavailable(plan).into_iter().collect(),
+                ..Run::default()
+            },
+            plan: plan.clone(),
+            moments: Moments::default(),
+            waits: BTreeMap::new(),
+            usdt: (plan.source == Source::Usdt).then(|| Usdt::new(&plan.method_sites)),
+            weave: (plan.source == Source::Weave).then(|| Weave::new(plan.request.selection.clone())),
             walked: Walked::default(),
             helper: None,
             nodes: Nodes::default(),
@@ -102,6 +137,7 @@ impl<'a> Capture<'a> {
             target,
             jvm,
         };
+        capture.walked.keeps_samples = plan.request.slow.is_some();
         match plan.source {
             Source::Sample => capture.start_sampling(plan, waiting)?,
             Source::Usdt => capture.start_probing(plan, waiting)?,
@@ -131,6 +167,7 @@ impl<'a> Capture<'a> {
             }
             other => other?,
         }
+        self.walked.prepare(&self.jvm, &self.kernel);
         self.begin();
         self.run_up_to_main()
     }
@@ -183,7 +220,8 @@ impl<'a> Capture<'a> {
         self.loader_time();
         self.run.started_ns = clock_ns(ClockId::Realtime);
         self.started_ns = clock_ns(ClockId::Monotonic);
-        self.kernel.set_running(true);
+        self.kernel.control().started_ns.set(self.started_ns);
+        self.kernel.control().running.set(1);
     }
 
     /// Lets a starting JVM go on.
@@ -191,8 +229,7 @@ impl<'a> Capture<'a> {
         self.helper.as_ref().map_or(Ok(()), Helper::resume)?;
         // The walker is needed from the first bytecode, some milliseconds from now.
         for _ in 0..1000 {
-            if self.usdt.is_some()
-                || self.walked.prepare(&self.jvm, &self.kernel)
+            if self.walked.prepare(&self.jvm, &self.kernel)
                 || self.target.exits_within(Duration::from_millis(2))
             {
                 break;
@@ -255,7 +292,7 @@ impl<'a> Capture<'a> {
     fn name_threads(&mut self, live: bool) {
         self.jvm.memory.refresh();
         if live {
-            self.threads.survey(&self.jvm, self.target.tasks());
+            self.threads.survey(&self.jvm, &self.walked.heap.unwrap_or_default(), self.target.tasks());
         }
         if let Some(threads) =
             self.serving_helper().and_then(|helper| helper.call(&Command::Threads { live }).ok())
@@ -269,14 +306,19 @@ impl<'a> Capture<'a> {
 
     /// Stops tracing, and leaves the JVM as it was found.
     pub fn finish(mut self) -> Chunk {
-        let is_frozen =
-            self.serving_helper().is_some_and(|helper| helper.call::<()>(&Command::Freeze).is_ok());
-        self.kernel.set_running(false);
-        let ended_ns = clock_ns(ClockId::Monotonic);
         self.drain();
         self.chunk.figures.loader_ns = self.loader_time();
+        let survey = self.survey_sleepers();
+        let is_frozen =
+            self.serving_helper().is_some_and(|helper| helper.call::<()>(&Command::Freeze).is_ok());
+        self.kernel.control().running.set(0);
+        let ended_ns = clock_ns(ClockId::Monotonic);
+        self.drain();
         self.name_threads(true);
-        self.kernel.detach_method_probes();
+        // This spares the JVM the traps while the report is made.
+        [Event::MethodEntry, Event::MethodReturn, Event::Allocated]
+            .into_iter()
+            .for_each(|event| self.kernel.programs.detach(event));
         if let (Some(weave), Some(helper)) = (&self.weave, &self.helper) {
             self.run.notes.extend(weave.conclude(helper));
         }
@@ -287,6 +329,6 @@ impl<'a> Capture<'a> {
             self.run.was_cut_short = true;
             self.run.notes.push("Counting stopped early: the JVM and jvmprobe lost contact.".into());
         }
-        self.harvest(Some(ended_ns))
+        self.harvest(Some((ended_ns, survey)))
     }
 }

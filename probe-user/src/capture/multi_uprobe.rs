@@ -2,7 +2,6 @@
 //!
 //! The attributes are those of `include/uapi/linux/bpf.h`.
 
-use crate::hotspot::Site;
 use anyhow::{Context, Result, bail};
 use aya::{Ebpf, maps::Map};
 use aya_obj::{
@@ -27,6 +26,8 @@ impl MultiUprobes {
             let (Map::Array(map)
             | Map::HashMap(map)
             | Map::PerCpuArray(map)
+            | Map::LruHashMap(map)
+            | Map::ProgramArray(map)
             | Map::Queue(map)
             | Map::RingBuf(map)) = map
             else {
@@ -40,8 +41,8 @@ impl MultiUprobes {
         Ok(Self(object))
     }
 
-    /// Attaches `program` to the sites, each with its cookie, until the result is dropped.
-    pub fn attach(&self, program: &str, library: &str, pid: u32, sites: &[(u32, &Site)]) -> Result<OwnedFd> {
+    /// Attaches `program` to the sites, each a cookie and an offset, until the result is dropped.
+    pub fn attach(&self, program: &str, library: &str, pid: u32, sites: &[(u64, u64)]) -> Result<OwnedFd> {
         let key =
             self.0.programs.get(program).with_context(|| format!("no program {program}"))?.function_key();
         let instructions = &self.0.functions.get(&key).context("a program without code")?.instructions;
@@ -56,8 +57,7 @@ impl MultiUprobes {
         attributes.__bindgen_anon_3.license = self.0.license.as_ptr() as u64;
         let program = create(bpf_cmd::BPF_PROG_LOAD, &attributes)?;
 
-        let (cookies, offsets): (Vec<u64>, Vec<u64>) =
-            sites.iter().map(|(cookie, site)| (u64::from(*cookie), site.file_offset)).unzip();
+        let (cookies, offsets): (Vec<u64>, Vec<u64>) = sites.iter().copied().unzip();
         let link = |path: &str, pid: u32| {
             let path = CString::new(path)?;
             let mut attributes = blank;

@@ -106,12 +106,10 @@ impl<'a> WovenStack<'a> {
 
         // Between traced methods, untraced ones are left out.
         let last_woven = self.keys.iter().rposition(|keys| !keys.is_empty());
-        // With no node at all, the edges between woven frames would be ones that were never counted.
-        if trees.has_room_for_contexts() && is_whole && place.is_outside(trees) {
-            unplaced = last_woven?;
-        }
+        // With no node at all, the outer calls began before tracing, and their callees are outermost.
+        let has_no_node = is_whole && trees.has_room_for_contexts() && place.is_outside(trees);
         let kept = (unplaced..self.stack.len())
-            .filter(|&index| Some(index) > last_woven || !self.keys[index].is_empty());
+            .filter(|&index| has_no_node || Some(index) > last_woven || !self.keys[index].is_empty());
         let rest = kept.map(|index| Step { key: self.key_at(index), line: None }).collect();
         Some(Placed { place, rest, probe: self.in_probe.then_some(Probe::Entry), entry })
     }

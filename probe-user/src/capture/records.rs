@@ -2,11 +2,12 @@
 
 use super::{Capture, nodes::Place};
 use crate::{
-    hotspot::{ThreadDescription, decode},
+    hotspot::{ThreadDescription, decode, decode_string},
     model::Spot,
 };
 use probe_common::{
-    kernel::{Sample, StackHeader, Text, Thread, ThreadEnded, tag},
+    events::ThreadStarted,
+    kernel::{Sample, StackHeader, Text, Thread, form, tag},
     tree::Key,
     walk::Frame,
 };
@@ -41,35 +42,64 @@ impl Capture<'_> {
                 let frames: Vec<_> =
                     frames.chunks(size_of::<Frame>()).flat_map(Frame::read_from_bytes).collect();
                 let stack = self.walked.name(self.target, &self.jvm, &frames);
-                let thread = self.threads.id(header.thread);
-                self.walked.absorb(&header, thread, &stack, self.weave.as_ref(), &self.kernel);
-                self.threads.meet(&self.jvm, header.thread, header.java_thread);
-            }
-            tag::THREAD_ENDED => {
-                let thread = read::<ThreadEnded>(record)?.thread;
-                self.update_thread(&thread, None);
-                self.threads.ended(thread.inner_tid, thread.seen_ns.saturating_sub(self.started_ns));
-            }
-            tag => {
-                let (header, copied) = Text::read_from_prefix(record).ok()?;
-                let text = match header.uncopied_at {
-                    0 => copied.get(..header.length as usize)?.to_vec(),
-                    address => self.jvm.memory.bytes(address, header.length as usize)?,
-                };
-                if let tag::CLASS_NAME..=tag::DESCRIPTOR = tag {
-                    self.usdt.as_mut()?.name(tag, header.subject as Key, text);
-                } else {
-                    let (name, daemon) = (decode(&text), tag == tag::DAEMON_THREAD_NAME);
-                    let description = ThreadDescription { name, group: None, daemon, may_be_stale: false };
-                    self.threads.describe(header.subject, description);
+                let thread = if header.thread == 0 { 0 } else { self.threads.id(header.thread) };
+                self.walked.absorb(&header, thread, &stack, self.weave.as_ref(), (&self.jvm, &self.kernel));
+                if header.thread != 0 {
+                    self.threads.meet(
+                        &self.jvm,
+                        self.walked.heap.as_ref()?,
+                        header.thread,
+                        header.java_thread,
+                    );
                 }
             }
+            tag::THREAD_STARTED => {
+                let ThreadStarted { thread, parent, at_ns, stack, .. } = read(record)?;
+                self.threads.started(thread, parent, self.walked.by_hash(stack), self.since_start(at_ns));
+            }
+            tag::THREAD_ENDED => {
+                let thread: Thread = read(record)?;
+                self.update_thread(&thread);
+                self.threads.ended(thread.inner_tid, self.since_start(thread.seen_ns));
+                self.moments.forget(thread.inner_tid);
+            }
+            tag::WAIT => self.add_wait(&read(record)?),
+            tag::SAFEPOINT => self.add_safepoint(&read(record)?),
+            tag::MOMENT => self.add_moment(&read(record)?),
+            tag::SLOW_CALL => self.add_slow_call(&read(record)?, false),
+            _ => self.absorb_text(record)?,
         }
         Some(())
     }
 
-    /// `ended_ns` is the end of the run, once it has come.
-    pub(super) fn update_thread(&mut self, thread: &Thread, _ended_ns: Option<u64>) {
+    fn absorb_text(&mut self, record: &[u8]) -> Option<()> {
+        let (Text { tag, subject, form, length, uncopied_at }, copied) =
+            Text::read_from_prefix(record).ok()?;
+        let bytes = match uncopied_at {
+            0 => copied.get(..length as usize)?.to_vec(),
+            address => self.jvm.memory.bytes(address, length as usize)?,
+        };
+        let is_from_heap = form & (form::LATIN_1 | form::UTF_16) != 0;
+        let text =
+            || if is_from_heap { decode_string(&bytes, form & form::UTF_16 != 0) } else { decode(&bytes) };
+        match tag {
+            tag::THREAD_NAME => {
+                let (daemon, may_be_stale) =
+                    (form & form::DAEMON != 0, is_from_heap && self.jvm.moves_objects_lazily());
+                self.threads
+                    .describe(subject, ThreadDescription { name: text(), group: None, daemon, may_be_stale });
+            }
+            tag::GROUP_NAME => self.threads.set_group(subject, text()),
+            _ => self.usdt.as_mut()?.name(tag, subject as Key, bytes),
+        }
+        Some(())
+    }
+
+    pub(super) fn since_start(&self, clock_ns: u64) -> u64 {
+        clock_ns.saturating_sub(self.started_ns)
+    }
+
+    pub(super) fn update_thread(&mut self, thread: &Thread) {
         if let dropped @ 1.. = self.threads.update(thread) {
             self.walked.add_dropped(self.threads.id(thread.inner_tid), dropped, self.weave.is_some());
         }

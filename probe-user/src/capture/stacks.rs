@@ -14,11 +14,8 @@ pub fn key_of(seen: Seen) -> Key {
     FIRST_SEEN + seen as Key
 }
 
-pub fn method_of(frames: &Frames, key: Key) -> Option<Method> {
-    key.checked_sub(FIRST_SEEN)
-        .and_then(|seen| Seen::try_from(seen).ok())
-        .and_then(|seen| frames.get(seen))
-        .cloned()
+pub fn method_of(frames: &Frames, key: Key) -> Option<&Method> {
+    frames.get(Seen::try_from(key.checked_sub(FIRST_SEEN)?).ok()?)
 }
 
 /// A method, and the line that it is at.
@@ -40,11 +37,23 @@ pub type Path = Option<StackId>;
 #[derive(Default)]
 pub struct Paths {
     ids: FxHashMap<Frame, StackId>,
-    /// Those that have not been passed on yet.
-    pub new: Vec<Frame>,
+    frames: Vec<Frame>,
+    /// How many of them have been passed on.
+    defined: usize,
 }
 
 impl Paths {
+    /// Those that are new since the last time.
+    pub fn definitions(&mut self) -> Vec<Frame> {
+        self.frames[std::mem::replace(&mut self.defined, self.frames.len())..].to_vec()
+    }
+
+    /// Each frame's id and method, innermost first.
+    pub fn frames(&self, path: Path) -> impl Iterator<Item = (StackId, Key)> {
+        let ids = std::iter::successors(path, |&id| self.frames[id as usize].parent);
+        ids.map(|id| (id, self.frames[id as usize].method as Key))
+    }
+
     /// `Err` holds the start of a path that there is no room for.
     pub fn intern(&mut self, steps: impl IntoIterator<Item = Step>) -> Result<Path, Path> {
         steps.into_iter().try_fold(None, |parent, Step { key, line }| {
@@ -53,7 +62,7 @@ impl Paths {
                 return self.ids.get(&frame).copied().map(Some).ok_or(parent);
             }
             Ok(Some(*self.ids.entry(frame).or_insert_with(|| {
-                self.new.push(frame);
+                self.frames.push(frame);
                 next as StackId
             })))
         })

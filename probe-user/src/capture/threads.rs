@@ -3,11 +3,13 @@
 //! Threads are found by their tid in the JVM's pid namespace, from their first record to the harvest after their last.
 
 use crate::{
-    hotspot::{Heap, Jvm, ThreadDescription},
+    hotspot::{Jvm, ThreadDescription},
     model::{Chunk, StackId, Thread, ThreadFigures, ThreadId, Times},
     target::{Namespace, Task},
 };
 use probe_common::{
+    events::Away,
+    heap::Heap,
     kernel,
     protocol::{JavaThread, OsThread},
 };
@@ -42,7 +44,6 @@ pub struct Threads {
     /// Those whose tid has been taken again.
     replaced: Vec<Known>,
     count: ThreadId,
-    heap: Option<Heap>,
 }
 
 fn bounded(mut name: String) -> String {
@@ -93,7 +94,6 @@ impl Threads {
             known: FxHashMap::default(),
             replaced: Vec::new(),
             count: 0,
-            heap: None,
         }
     }
 
@@ -114,7 +114,7 @@ impl Threads {
         if self.known.get(&tid).is_some_and(|known| known.thread.ended_ns.is_some()) {
             self.replaced.extend(self.known.remove(&tid));
         }
-        let parent = Some(self.id(parent));
+        let parent = (parent != 0).then(|| self.id(parent));
         let known = self.known(tid);
         known.thread = Thread { parent, start, started_ns: Some(at_ns), ..known.thread.clone() };
         known.is_defined = false;
@@ -127,6 +127,21 @@ impl Threads {
 
     pub fn describe(&mut self, tid: u32, description: ThreadDescription) {
         self.known(tid).describe(description);
+    }
+
+    pub fn set_group(&mut self, tid: u32, group: String) {
+        let known = self.known(tid);
+        if let Some(description) = known.description.clone() {
+            known.describe(ThreadDescription { group: Some(group), ..description });
+        }
+    }
+
+    /// Their tids, of those that are alive.
+    pub fn live(&self) -> impl Iterator<Item = u32> {
+        self.known
+            .iter()
+            .filter(|(_, known)| known.thread.ended_ns.is_none() && known.thread.tid != 0)
+            .map(|(&tid, _)| tid)
     }
 
     pub fn hear_from_helper(&mut self, jvm: &Jvm, threads: Vec<JavaThread>) {
@@ -150,22 +165,22 @@ impl Threads {
     }
 
     /// Reads the name of a thread that was seen at work, the first time, since it may not live to the end.
-    pub fn meet(&mut self, jvm: &Jvm, tid: u32, java_thread: u64) {
+    pub fn meet(&mut self, jvm: &Jvm, heap: &Heap, tid: u32, java_thread: u64) {
         let known = self.known(tid);
         if !known.was_met && known.description.is_none() && jvm.tid_of(java_thread) == Some(tid) {
             known.was_met = true;
-            self.read_description(jvm, tid, java_thread);
+            self.read_description(jvm, heap, tid, java_thread);
         }
     }
 
-    fn read_description(&mut self, jvm: &Jvm, tid: u32, java_thread: u64) {
-        if let Some(description) = self.heap(jvm).and_then(|heap| jvm.describe_thread(heap, java_thread)) {
+    fn read_description(&mut self, jvm: &Jvm, heap: &Heap, tid: u32, java_thread: u64) {
+        if let Some(description) = jvm.describe_thread(heap, java_thread) {
             self.describe_first(tid, description);
         }
     }
 
     /// Adds the threads that have not run while we watched, and reads the names of all.
-    pub fn survey(&mut self, jvm: &Jvm, tasks: Vec<Task>) {
+    pub fn survey(&mut self, jvm: &Jvm, heap: &Heap, tasks: Vec<Task>) {
         for Task { tid, inner_tid, name } in tasks {
             let known = self.known(inner_tid);
             if (known.thread.tid, &known.comm) != (tid, &name) {
@@ -174,14 +189,9 @@ impl Threads {
         }
         for java_thread in jvm.java_threads().take(MAX_LIVE) {
             if let Some(tid) = jvm.tid_of(java_thread).filter(|tid| self.known.contains_key(tid)) {
-                self.read_description(jvm, tid, java_thread);
+                self.read_description(jvm, heap, tid, java_thread);
             }
         }
-    }
-
-    pub fn heap(&mut self, jvm: &Jvm) -> Option<&Heap> {
-        self.heap = self.heap.take().or_else(|| jvm.heap());
-        self.heap.as_ref()
     }
 
     /// Returns how many of the thread's samples were dropped since the last time.
@@ -194,12 +204,12 @@ impl Threads {
             (known.thread.tid, known.comm, known.is_defined) = (tid, comm.into(), false);
         }
         let on_cpu_ns = record.seen_ns.saturating_sub(record.first_seen_ns).saturating_sub(record.off_cpu_ns);
+        let Away { run_queue_ns, lock_ns, safepoint_ns, other_ns } = record.away;
+        let cpu_ns = record.runtime_ns.saturating_sub(record.first_runtime_ns);
         let figures = ThreadFigures {
-            times: Times {
-                cpu_ns: record.runtime_ns.saturating_sub(record.first_runtime_ns),
-                ..Times::default()
-            },
-            lock_waits: 0,
+            times: Times { cpu_ns, run_queue_ns, lock_ns, safepoint_ns, other_wait_ns: other_ns },
+            lock_waits: record.lock_waits,
+            lock_wait_ns: record.lock_wait_ns,
             on_cpu_ns: if record.stack.base == 0 { 0 } else { on_cpu_ns },
         };
         known.figures = known.figures.combine(figures, u64::max);

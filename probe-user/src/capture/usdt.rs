@@ -4,9 +4,9 @@ use super::helper::Helper;
 use crate::{
     hotspot::{Jvm, MethodName, Site},
     model::{Method, Probe},
-    plan::{METHOD_ENTRY, METHOD_RETURN},
 };
 use probe_common::{
+    events::Event,
     kernel::{Sample, tag},
     tree::Key,
 };
@@ -30,7 +30,8 @@ pub struct Usdt {
 
 impl Usdt {
     pub fn new(sites: &[Site]) -> Self {
-        let of_methods = sites.iter().filter(|site| [METHOD_ENTRY, METHOD_RETURN].contains(&site.probe));
+        let of_methods =
+            sites.iter().filter(|site| matches!(site.event, Event::MethodEntry | Event::MethodReturn));
         Self { sites: of_methods.map(|site| site.address).collect(), ..Self::default() }
     }
 

@@ -9,20 +9,28 @@ use super::{
     weave::Weave,
 };
 use crate::{
-    hotspot::Jvm,
-    model::{Chunk, Kind, Lost, MethodId, Spot, ThreadId, Walks},
+    hotspot::{Jvm, class_label},
+    model::{Allocation, Chunk, Kind, Lost, MethodId, Spot, ThreadId, Walks},
+    rewrite::probe_class,
     target::Target,
 };
 use probe_common::{
-    kernel::{StackHeader, purpose},
+    heap::Heap,
+    kernel::{StackHeader, Tally, purpose},
     tree::Key,
     walk::{Frame, Layout, outcome},
 };
 use rustc_hash::FxHashMap;
-use std::mem::{replace, take};
+use std::{
+    mem::{replace, take},
+    rc::Rc,
+};
+
+/// When this many stacks are known by their hash, only those in the kernel's cache stay known.
+const MAX_HASHES: usize = 500_000;
 
 /// What each count of a stack means.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 enum Meaning {
     /// The spot's node is that of the place.
     Sample {
@@ -36,6 +44,11 @@ enum Meaning {
         caller: Option<Key>,
         callee: Key,
     },
+    Allocation {
+        thread: ThreadId,
+        class: Rc<str>,
+        stack: Path,
+    },
     Nothing,
 }
 
@@ -44,15 +57,20 @@ struct Cached {
     hash: u64,
     meaning: Meaning,
     /// How much of its count has been taken.
-    taken: u64,
+    taken: Tally,
 }
 
 #[derive(Default)]
 pub struct Walked {
     /// `None` until the JVM is far enough into its start.
     pub layout: Option<Layout>,
+    pub heap: Option<Heap>,
+    /// Whether records refer to the stacks of CPU samples.
+    pub keeps_samples: bool,
+    by_hash: FxHashMap<u64, Path>,
+    allocations: FxHashMap<(ThreadId, Rc<str>, Path), Tally>,
     pub frames: Frames,
-    paths: Paths,
+    pub paths: Paths,
     /// By slot.
     cache: FxHashMap<u32, Cached>,
     samples: FxHashMap<(Place, Spot), u64>,
@@ -63,13 +81,34 @@ pub struct Walked {
 }
 
 impl Walked {
-    /// Gives the kernel the layout, as soon as the JVM has one.
+    /// Tells the kernel how the JVM's frames and objects are laid out, as soon as it has them.
     pub fn prepare(&mut self, jvm: &Jvm, kernel: &Kernel) -> bool {
-        if self.layout.is_none() {
+        if self.heap.is_none() {
             jvm.memory.refresh();
-            self.layout = jvm.layout().inspect(|layout| kernel.set_layout(layout));
+            self.layout =
+                self.layout.or_else(|| jvm.layout().inspect(|&layout| kernel.layout[0].set(layout)));
+            self.heap = self.layout.and_then(|_| jvm.heap()).inspect(|&heap| kernel.heap[0].set(heap));
         }
-        self.layout.is_some()
+        self.heap.is_some()
+    }
+
+    /// The stack that a record refers to.
+    pub fn by_hash(&self, hash: u64) -> Path {
+        self.by_hash.get(&hash).copied().flatten()
+    }
+
+    /// A stack for an event. The frames through which Java code reached the kernel or a probe say nothing.
+    pub fn event_path(&mut self, stack: &[Named], ending: u32) -> Path {
+        let is_java = |named: &Named| self.frames.method(named.method).kind == Kind::Java;
+        let stack = self.before_probes(stack);
+        let end = stack.iter().rposition(is_java).map_or(stack.len(), |last| last + 1);
+        self.whole_path(&stack[..end], ending).unwrap_or_else(|start| start)
+    }
+
+    fn before_probes<'a>(&self, stack: &'a [Named]) -> &'a [Named] {
+        let is_probe =
+            |named: &Named| self.frames.method(named.method).class.starts_with(probe_class::PREFIX);
+        stack.split(is_probe).next().unwrap_or_default()
     }
 
     pub fn name(&mut self, target: &Target, jvm: &Jvm, frames: &[Frame]) -> Vec<Named> {
@@ -83,12 +122,35 @@ impl Walked {
         thread: ThreadId,
         stack: &[Named],
         weave: Option<&Weave>,
-        kernel: &Kernel,
+        (jvm, kernel): (&Jvm, &Kernel),
     ) {
-        let meaning = self.interpret(header, thread, stack, weave, kernel);
-        if let Some(evicted) = self.cache.insert(header.slot, Cached { hash: header.hash, meaning, taken: 0 })
-        {
-            self.count(evicted.meaning, header.evicted.saturating_sub(evicted.taken));
+        if self.by_hash.len() >= MAX_HASHES {
+            self.by_hash =
+                self.cache.values().filter_map(|cached| self.by_hash.remove_entry(&cached.hash)).collect();
+        }
+        let meaning = match header.purpose {
+            purpose::ALLOCATION => {
+                let class =
+                    jvm.bytes(header.class).map_or("[unknown]".into(), |name| class_label(&name)).into();
+                Meaning::Allocation { thread, class, stack: self.event_path(stack, header.outcome) }
+            }
+            purpose::EVENT => Meaning::Nothing,
+            _ => self.interpret(header, thread, stack, weave, kernel),
+        };
+        // The event of a CPU sample has its thread, and the kernel's frames.
+        let is_sample =
+            header.purpose == purpose::SAMPLE || (header.purpose == purpose::EVENT && header.thread != 0);
+        if is_sample && self.keeps_samples {
+            let path =
+                self.whole_path(self.before_probes(stack), header.outcome).unwrap_or_else(|start| start);
+            self.by_hash.insert(header.hash, path);
+        } else if header.purpose == purpose::EVENT {
+            let path = self.event_path(stack, header.outcome);
+            self.by_hash.insert(header.hash, path);
+        }
+        let cached = Cached { hash: header.hash, meaning, taken: Tally::default() };
+        if let Some(evicted) = self.cache.insert(header.slot, cached) {
+            self.count(evicted.meaning, header.evicted.combine(evicted.taken, u64::saturating_sub));
         }
     }
 
@@ -110,11 +172,14 @@ impl Walked {
     /// The nodes must have been read since the last stack came.
     pub fn harvest(&mut self, kernel: &Kernel, nodes: &mut Nodes, chunk: &mut Chunk) {
         let grown = self.cache.iter_mut().filter_map(|(&slot, cached)| {
-            let count = kernel.stack_count(slot, cached.hash).filter(|&count| count > cached.taken)?;
-            Some((cached.meaning, count - replace(&mut cached.taken, count)))
+            let tally = kernel.tally(slot, cached.hash).filter(|tally| tally.count > cached.taken.count)?;
+            Some((
+                cached.meaning.clone(),
+                tally.combine(replace(&mut cached.taken, tally), u64::saturating_sub),
+            ))
         });
-        for (meaning, count) in grown.collect::<Vec<_>>() {
-            self.count(meaning, count);
+        for (meaning, tally) in grown.collect::<Vec<_>>() {
+            self.count(meaning, tally);
         }
         let figures = &mut chunk.figures;
         let samples = self
@@ -126,9 +191,14 @@ impl Walked {
         for ((callee, caller), calls) in self.outermost_calls.drain() {
             figures.entries.push((callee as MethodId, caller.map(|caller| caller as MethodId), calls));
         }
+        for ((thread, class, stack), Tally { count, bytes, objects }) in self.allocations.drain() {
+            let (bytes, objects) = (bytes as f64, objects as f64 / Tally::PARTS as f64);
+            let (thread, class) = (Some(thread), class.to_string());
+            figures.allocations.push(Allocation { thread, class, stack, bytes, objects, samples: count });
+        }
         figures.lost.extend(self.flaws.drain());
         figures.walks = take(&mut self.walks);
-        chunk.definitions.frames = take(&mut self.paths.new);
+        chunk.definitions.frames = self.paths.definitions();
     }
 
     /// A broken walk starts at a marker that says why.
@@ -175,9 +245,14 @@ impl Walked {
         Meaning::Sample { place, spot, flaw, outcome: header.outcome }
     }
 
-    fn count(&mut self, meaning: Meaning, count: u64) {
+    fn count(&mut self, meaning: Meaning, tally: Tally) {
+        let count = tally.count;
         match meaning {
             _ if count == 0 => {}
+            Meaning::Allocation { thread, class, stack } => {
+                let sum = self.allocations.entry((thread, class, stack)).or_default();
+                *sum = sum.combine(tally, u64::saturating_add);
+            }
             Meaning::Sample { place, spot, flaw, outcome } => {
                 self.add_sample(place, spot, count);
                 flaw.into_iter().for_each(|flaw| *self.flaws.entry(flaw).or_default() += count);

@@ -14,6 +14,7 @@ use crate::{
 };
 use anyhow::Result;
 use probe_common::{
+    events::Event,
     protocol::{Class, ClassId, Command, Layout, Woven},
     tree::Arena,
 };
@@ -55,7 +56,7 @@ impl Weave {
     ) -> Result<()> {
         let layout: Layout =
             helper.call_with(&Command::Map { capacity: kernel.trees().capacity() }, &kernel.tree_maps())?;
-        kernel.probe_outermost_calls(target, layout.outermost_call)?;
+        kernel.probe_helper(target, Event::OutermostCall, layout.outermost_call)?;
         let probe = probe_class::generate(layout, &jvm.internals())?;
         self.weaver().use_probe_class(&probe.name);
         let prefixes = self.selection.class_prefixes();

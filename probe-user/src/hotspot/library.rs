@@ -3,13 +3,17 @@
 use super::usdt::{self, Note};
 use anyhow::{Context, Result, bail};
 use object::{
-    Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol, ReadCache, read::elf::ElfFile64,
+    Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol, ReadCache,
+    elf::Sym64,
+    read::elf::{ElfFile64, Sym},
 };
-use probe_common::operand::Site as Operands;
-use std::{fs::File, os::fd::AsRawFd};
+use probe_common::{events::Event, operand::Site as Operands};
+use std::{ffi::CStr, fs::File, os::fd::AsRawFd};
 
 /// Real tables of notes have some 50 KB.
 const MAX_NOTES: u64 = 4 << 20;
+/// And tables of symbols or their names some 4 MB.
+const MAX_SYMBOLS: u64 = 64 << 20;
 
 type Elf<'a> = ElfFile64<'a, Endianness, &'a ReadCache<&'a File>>;
 
@@ -19,8 +23,9 @@ pub struct Library {
 }
 
 /// One of the places where a probe fires.
+#[derive(Clone)]
 pub struct Site {
-    pub probe: &'static str,
+    pub event: Event,
     pub address: u64,
     pub file_offset: u64,
     pub operands: Operands,
@@ -55,13 +60,39 @@ impl Library {
         })
     }
 
+    /// The symbols whose name starts as `is_wanted`, with their addresses. `None` if the library is stripped.
+    pub fn symbols(&self, is_wanted: impl Fn(&[u8]) -> bool) -> Option<Vec<(String, u64)>> {
+        // The library would read each name with a system call of its own.
+        let scan = |elf: &Elf<'_>, bias: u64| {
+            let table =
+                |name| elf.section_by_name(name).filter(|table| table.size() < MAX_SYMBOLS)?.data().ok();
+            let (symbols, names) = (table(".symtab")?, table(".strtab")?);
+            let symbols = object::pod::slice_from_all_bytes::<Sym64<Endianness>>(symbols).ok()?;
+            let wanted = symbols.iter().filter_map(|symbol| {
+                let name =
+                    names.get(symbol.st_name(elf.endian()) as usize..).filter(|name| is_wanted(name))?;
+                let name = CStr::from_bytes_until_nul(&name[..name.len().min(256)]).ok()?.to_str().ok()?;
+                Some((name.to_owned(), bias.wrapping_add(symbol.st_value(elf.endian()))))
+            });
+            Some(wanted.take(10_000).collect())
+        };
+        self.with_elf(|elf, bias| Ok(scan(elf, bias))).ok()?
+    }
+
     /// `None` if the library is stripped.
     pub fn defines(&self, symbol: &str) -> Option<bool> {
-        self.with_elf(|elf, _| Ok(elf.symbol_table().map(|_| elf.symbol_by_name(symbol).is_some()))).ok()?
+        let found = self.symbols(|name| name.starts_with(symbol.as_bytes()))?;
+        Some(found.iter().any(|(name, _)| name == symbol))
+    }
+
+    /// The start of a function. `arguments` says where it has those of the event.
+    pub fn function_site(&self, event: Event, address: u64, arguments: &str) -> Result<Site> {
+        let file_offset = self.with_elf(|elf, bias| file_offset(elf, address.wrapping_sub(bias)))?;
+        Ok(Site { event, address, file_offset, operands: usdt::operands(arguments, |_| None)? })
     }
 
     /// Every site of these probes. Empty for a JDK that was built without them.
-    pub fn sites(&self, probes: &[&'static str]) -> Result<Vec<Site>> {
+    pub fn sites(&self, probes: &[(&str, Event)]) -> Result<Vec<Site>> {
         self.with_elf(|elf, bias| {
             let Some(section) = elf.section_by_name(".note.stapsdt") else { return Ok(Vec::new()) };
             if section.size() > MAX_NOTES {
@@ -69,18 +100,12 @@ impl Library {
             }
             let anchor = elf.section_by_name(".stapsdt.base").map(|section| section.address());
             let symbol = |name: &str| Some(bias.wrapping_add(elf.symbol_by_name(name)?.address()));
-            let site = |note: Note<'_>, probe| {
+            let site = |note: Note<'_>, (probe, event)| {
                 let address = note.address(anchor);
-                let file_offset = elf.segments().find_map(|segment| {
-                    let inside =
-                        address.checked_sub(segment.address()).filter(|&inside| inside < segment.size())?;
-                    segment.file_range().0.checked_add(inside)
-                });
                 anyhow::Ok(Site {
-                    probe,
+                    event,
                     address: bias.wrapping_add(address),
-                    file_offset: file_offset
-                        .with_context(|| format!("the probe {probe} lies outside libjvm.so"))?,
+                    file_offset: file_offset(elf, address)?,
                     operands: usdt::operands(note.arguments, symbol)
                         .with_context(|| format!("cannot read the arguments of the probe {probe}"))?,
                 })
@@ -88,9 +113,17 @@ impl Library {
             usdt::notes(section.data()?)?
                 .into_iter()
                 .filter_map(|note| {
-                    probes.iter().find(|&&probe| probe == note.name).map(|&probe| site(note, probe))
+                    probes.iter().find(|(probe, _)| *probe == note.name).map(|&probe| site(note, probe))
                 })
                 .collect()
         })
     }
+}
+
+fn file_offset(elf: &Elf<'_>, address: u64) -> Result<u64> {
+    let offset = elf.segments().find_map(|segment| {
+        let inside = address.checked_sub(segment.address()).filter(|&inside| inside < segment.size())?;
+        segment.file_range().0.checked_add(inside)
+    });
+    offset.context("a probe lies outside libjvm.so")
 }

@@ -1,6 +1,7 @@
 //! Methods and classes, as `oops/constMethod.hpp` and `oops/fieldInfo.hpp` lay them out.
 
 use super::Jvm;
+use ristretto_classfile::BaseType;
 use rustc_hash::FxHashMap;
 
 const HAS_LINE_NUMBERS: u8 = 1;
@@ -142,5 +143,25 @@ impl Jvm {
     fn symbol(&self, symbol: u64) -> Option<Vec<u8>> {
         let length: u16 = self.field(symbol, &["Symbol::_length"])?;
         self.memory.bytes(symbol.wrapping_add(self.structs.offset(&["Symbol::_body"])?), length.into())
+    }
+}
+
+/// A class as Java source would write it, from its internal name or its signature: `[[I` is `int[][]`.
+pub fn class_label(internal: &[u8]) -> String {
+    let name = decode(internal).replace('/', ".");
+    let element = name.trim_start_matches('[');
+    let dimensions = name.len() - element.len();
+    let primitive =
+        element.parse().ok().and_then(|letter| BaseType::parse(letter).ok()).filter(|_| dimensions > 0);
+    let class = element.strip_suffix(';').and_then(|element| element.strip_prefix('L')).unwrap_or(element);
+    primitive.map_or(class.to_owned(), |base| base.class_name().into()) + &"[]".repeat(dimensions)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn classes_are_written_as_in_source() {
+        let labels = ["a/B", "La/B;", "[[I", "[La/B;", "I"].map(|name| super::class_label(name.as_bytes()));
+        assert_eq!(labels, ["a.B", "a.B", "int[][]", "a.B[]", "I"]);
     }
 }

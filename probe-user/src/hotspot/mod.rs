@@ -5,7 +5,9 @@ mod flags;
 pub mod intrinsics;
 mod layout;
 mod library;
+mod locks;
 mod metadata;
+mod probes;
 mod stream;
 mod structs;
 mod threads;
@@ -15,13 +17,15 @@ mod walk_tests;
 
 pub use flags::Flag;
 pub use library::Site;
-pub use metadata::{Lines, MethodName, decode};
-pub use threads::{Heap, ThreadDescription};
+pub use metadata::{Lines, MethodName, class_label, decode};
+pub use probes::{ARGUMENTS, Safepoints};
+pub use threads::{ThreadDescription, decode_string};
+pub use usdt::operands;
 
 use crate::target::{Memory, Target};
 use anyhow::{Context, Result, bail};
 use library::Library;
-use std::time::Duration;
+use std::{cell::OnceCell, time::Duration};
 use structs::Structs;
 
 /// A process younger than this may simply not have become a JVM yet.
@@ -31,6 +35,7 @@ pub struct Jvm {
     pub library: Library,
     pub memory: Memory,
     structs: Structs,
+    is_zgc: OnceCell<bool>,
 }
 
 impl Jvm {
@@ -47,7 +52,7 @@ impl Jvm {
         let memory = target.memory()?;
         let structs = Structs::read(&library, &memory)
             .with_context(|| format!("process {} is not a HotSpot JVM that jvmprobe can read", target.pid))?;
-        Ok(Self { library, memory, structs })
+        Ok(Self { library, memory, structs, is_zgc: OnceCell::new() })
     }
 
     /// Like [`Self::inspect`], but gives a JVM that has only just been started the time to come up.

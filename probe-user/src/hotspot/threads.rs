@@ -1,10 +1,14 @@
 //! Java threads and their names, read from the heap with nothing loaded into the JVM.
 
 use super::Jvm;
+use probe_common::{
+    heap::{Heap, Span, class_form},
+    walk::Memory,
+};
+use rustc_hash::FxHashMap;
 use std::iter::successors;
 
 const MAX_THREADS: u64 = 1 << 20;
-const MAX_NAME_LENGTH: u32 = 4096;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ThreadDescription {
@@ -13,24 +17,6 @@ pub struct ThreadDescription {
     pub daemon: bool,
     /// ZGC mends references to an object that it has moved only later, and meanwhile reuses the old place.
     pub may_be_stale: bool,
-}
-
-/// How objects are laid out, and where the fields of interest lie.
-pub struct Heap {
-    /// The base and shift of compressed references.
-    compression: Option<(u64, u32)>,
-    array_length: u64,
-    is_zgc: bool,
-    name: u64,
-    native_thread: u64,
-    /// From JDK 19, the next two are in an object of their own.
-    holder: Option<u64>,
-    daemon: u64,
-    group: u64,
-    group_name: u64,
-    characters: u64,
-    /// From JDK 9.
-    coder: Option<u64>,
 }
 
 impl Jvm {
@@ -62,101 +48,92 @@ impl Jvm {
             )
         };
         let (thread, string, holder) = (fields("Thread")?, fields("String")?, fields("Thread_FieldHolder"));
-        let narrow = |field: &str| {
-            let owners = ["CompressedOops::", "CompressedOops::_narrow_oop.", "Universe::_narrow_oop."];
-            owners.iter().find_map(|owner| self.structs.address(&format!("{owner}{field}")))
+        let offset = |names: &[&str]| self.structs.offset(names).map(|offset| offset as u32);
+        let of = |class: &FxHashMap<String, u64>, name: &str| class.get(name).map(|&offset| offset as u32);
+        let of_thread = |field: &str| offset(&[&format!("JavaThread::{field}"), &format!("Thread::{field}")]);
+        let compression = |class: &str, old: &str| {
+            let owners = [format!("{class}::"), format!("{class}::{old}."), format!("Universe::{old}.")];
+            let address =
+                |field| owners.iter().find_map(|owner| self.structs.address(&format!("{owner}{field}")));
+            Some((self.memory.read(address("_base")?)?, self.memory.read(address("_shift")?)?))
         };
-        let compression = match self.is_on("UseCompressedOops") {
-            true => Some((self.memory.read(narrow("_base")?)?, self.memory.read(narrow("_shift")?)?)),
-            false => None,
+        let (reference_base, reference_shift) = compression("CompressedOops", "_narrow_oop")?;
+        let (class_base, class_shift) = compression("CompressedKlassPointers", "_narrow_klass")?;
+        let (class_form, array_length) = match self.flag("UseCompressedClassPointers") {
+            _ if self.is_on("UseCompactObjectHeaders") => (class_form::COMPACT, 8),
+            Some(flag) if !flag.is_on => (class_form::WIDE, 16),
+            _ => (class_form::NARROW, 12),
         };
-        let has_wide_classes = self.flag("UseCompressedClassPointers").is_some_and(|flag| !flag.is_on);
+        let pending_monitor = of_thread("_current_pending_monitor")?;
+        let tlab =
+            ["_start", "_top", "_end"].map(|field| offset(&[&format!("ThreadLocalAllocBuffer::{field}")]));
+        if of_thread("_current_waiting_monitor")? != pending_monitor + 16 || tlab != [0, 8, 24].map(Some) {
+            return None;
+        }
         Some(Heap {
-            compression,
-            is_zgc: self.is_on("UseZGC"),
-            array_length: if self.is_on("UseCompactObjectHeaders") {
-                8
-            } else if has_wide_classes {
-                16
-            } else {
-                12
-            },
-            name: *thread.get("name")?,
-            native_thread: *thread.get("eetop")?,
-            holder: thread.get("holder").copied(),
-            daemon: *holder.as_ref().unwrap_or(&thread).get("daemon")?,
-            group: *holder.as_ref().unwrap_or(&thread).get("group")?,
-            group_name: *fields("ThreadGroup")?.get("name")?,
-            characters: *string.get("value")?,
-            coder: string.get("coder").copied(),
+            reference_base,
+            class_base,
+            reference_shift,
+            class_shift,
+            has_narrow_references: self.is_on("UseCompressedOops").into(),
+            class_form,
+            has_handles: (self.structs.type_of("JavaThread::_threadObj") == Some("OopHandle")).into(),
+            object_alignment: self.memory.read(self.flag("ObjectAlignmentInBytes")?.address)?,
+            array_length,
+            thread_object: offset(&["JavaThread::_threadObj"])?,
+            pending_monitor,
+            allocated_bytes: of_thread("_allocated_bytes")?,
+            tlab: of_thread("_tlab")?,
+            monitor_object: offset(&["ObjectMonitor::_object"])?,
+            class_name: offset(&["Klass::_name"])?,
+            primary_supers: offset(&["Klass::_primary_supers[0]"])?,
+            layout_helper: offset(&["Klass::_layout_helper"])?,
+            symbol_length: offset(&["Symbol::_length"])?,
+            symbol_body: offset(&["Symbol::_body"])?,
+            name: of(&thread, "name")?,
+            native_thread: of(&thread, "eetop")?,
+            park_blocker: of(&thread, "parkBlocker")?,
+            holder: of(&thread, "holder").unwrap_or(0),
+            daemon: of(holder.as_ref().unwrap_or(&thread), "daemon")?,
+            group: of(holder.as_ref().unwrap_or(&thread), "group")?,
+            group_name: of(&fields("ThreadGroup")?, "name")?,
+            characters: of(&string, "value")?,
+            coder: of(&string, "coder").unwrap_or(0),
         })
     }
 
     /// `None` if it is no Java thread, has ended, or is being moved by the collector.
     pub fn describe_thread(&self, heap: &Heap, java_thread: u64) -> Option<ThreadDescription> {
-        let root = self.pointer(java_thread, &["JavaThread::_threadObj"])?;
-        let is_handle = self.structs.type_of("JavaThread::_threadObj") == Some("OopHandle");
-        let thread = uncolored(if is_handle { self.memory.pointer(root)? } else { root });
-        if self.memory.read(thread.wrapping_add(heap.native_thread)) != Some(java_thread) {
-            return None;
-        }
-        let holder = heap.holder.map_or(Some(thread), |holder| self.reference(heap, thread, holder))?;
-        let group = self
-            .reference(heap, holder, heap.group)
-            .and_then(|group| self.string(heap, group, heap.group_name));
-        let daemon = self.memory.read::<u8>(holder.wrapping_add(heap.daemon))? != 0;
+        let memory = &self.memory;
+        let string = |object, field| {
+            let (span, is_wide) = heap.string(memory, object, field)?;
+            Some(decode_string(&self.bytes(span)?, is_wide))
+        };
+        let thread = heap.thread_object(memory, java_thread)?;
+        let settings = heap.settings(memory, thread)?;
         Some(ThreadDescription {
-            name: self.string(heap, thread, heap.name)?,
-            group,
-            daemon,
-            may_be_stale: heap.is_zgc,
+            name: string(thread, heap.name)?,
+            group: heap
+                .reference(memory, settings, heap.group)
+                .and_then(|group| string(group, heap.group_name)),
+            daemon: memory.field::<u8>(settings, heap.daemon)? != 0,
+            may_be_stale: self.moves_objects_lazily(),
         })
     }
 
-    fn reference(&self, heap: &Heap, object: u64, field: u64) -> Option<u64> {
-        let address = object.wrapping_add(field);
-        match heap.compression {
-            Some((base, shift)) => {
-                let narrow = self.memory.read::<u32>(address).filter(|&narrow| narrow != 0)?;
-                Some(base.wrapping_add(u64::from(narrow).wrapping_shl(shift)))
-            }
-            None => self.memory.pointer(address).map(uncolored),
-        }
+    pub fn moves_objects_lazily(&self) -> bool {
+        *self.is_zgc.get_or_init(|| self.is_on("UseZGC"))
     }
 
-    fn string(&self, heap: &Heap, object: u64, field: u64) -> Option<String> {
-        let string = self.reference(heap, object, field)?;
-        let array = self.reference(heap, string, heap.characters)?;
-        let length = self
-            .memory
-            .read::<u32>(array.wrapping_add(heap.array_length))
-            .filter(|&length| length <= MAX_NAME_LENGTH)?;
-        let mut start = array.wrapping_add(heap.array_length + 4);
-        // With wide class pointers, JDKs before 23 align the elements, and leave zeros before them.
-        if heap.array_length == 16 && self.memory.read::<u32>(start)? == 0 {
-            start = start.wrapping_add(4);
-        }
-        let (bytes, is_latin1) = match heap.coder {
-            Some(coder) => {
-                (length, self.memory.read::<u8>(string.wrapping_add(coder)).filter(|&coder| coder < 2)? == 0)
-            }
-            None => (2 * length, false),
-        };
-        let bytes = self.memory.bytes(start, bytes as usize)?;
-        if is_latin1 {
-            return Some(bytes.into_iter().map(char::from).collect());
-        }
-        Some(String::from_utf16_lossy(
-            &bytes.as_chunks().0.iter().copied().map(u16::from_le_bytes).collect::<Vec<_>>(),
-        ))
+    pub fn bytes(&self, span: Span) -> Option<Vec<u8>> {
+        self.memory.bytes(span.address(), span.length().into())
     }
 }
 
-/// Generational ZGC keeps an address above 16 bits of color, shifted by as much as one of those bits says.
-fn uncolored(reference: u64) -> u64 {
-    if reference >> 47 == 0 {
-        reference
-    } else {
-        reference >> (13 + (reference >> 12).trailing_zeros().min(3))
+/// The content of a `String`: UTF-16 or Latin-1.
+pub fn decode_string(bytes: &[u8], is_wide: bool) -> String {
+    if !is_wide {
+        return bytes.iter().copied().map(char::from).collect();
     }
+    String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(u16::from_le_bytes).collect::<Vec<_>>())
 }

@@ -181,7 +181,7 @@ impl Events {
         let mut groups = FxHashMap::<_, [[f64; 2]; 2]>::default();
         for (&thread, figures) in &ledger.sums.times {
             let [left, _] = groups.entry(group(None, State::Monitor)).or_default();
-            *left = [left[0] + figures.lock_waits as f64, left[1] + figures.times.lock_ns as f64];
+            *left = [left[0] + figures.lock_waits as f64, left[1] + figures.lock_wait_ns as f64];
             groups.entry(group(Some(thread), State::Other)).or_default()[0][1] =
                 (figures.times.blocked_ns() - figures.times.lock_ns) as f64;
         }

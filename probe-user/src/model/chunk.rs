@@ -116,7 +116,9 @@ pub enum Probe {
 #[serde(default)]
 pub struct ThreadFigures {
     pub times: Times,
+    /// Each until the thread had a CPU again.
     pub lock_waits: u64,
+    pub lock_wait_ns: u64,
     /// With method probes, the time between switches. A hypervisor steals what exceeds the CPU time.
     pub on_cpu_ns: u64,
 }
@@ -126,6 +128,7 @@ impl ThreadFigures {
         Self {
             times: self.times.combine(other.times, combine),
             lock_waits: combine(self.lock_waits, other.lock_waits),
+            lock_wait_ns: combine(self.lock_wait_ns, other.lock_wait_ns),
             on_cpu_ns: combine(self.on_cpu_ns, other.on_cpu_ns),
         }
     }

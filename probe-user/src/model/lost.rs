@@ -27,6 +27,7 @@ pub enum Lost {
     ObjectCalls,
     UntimedCalls,
     DroppedMethods,
+    Allocations,
 }
 
 impl Lost {
@@ -87,6 +88,9 @@ impl Lost {
                 "virtual_thread_waits",
                 "waits for a monitor during which a virtual thread was unmounted; not timed",
             ),
+            Self::Allocations => {
+                ("allocations", "allocations, or samples of them, that came while a buffer was in use")
+            }
             Self::ObjectCalls => ("object_calls", "calls left out of the objects, as their table was full"),
             Self::UntimedCalls => ("untimed_calls", "calls that could not be timed, as a table was full"),
             Self::DroppedMethods => ("dropped_methods", "methods left out to keep within --budget"),

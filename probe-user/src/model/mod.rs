@@ -366,6 +366,10 @@ impl Profile {
         std::iter::successors(frame(stack), move |inner| frame(inner.parent))
     }
 
+    pub fn application_method(&self, stack: Option<StackId>) -> Option<MethodId> {
+        self.application_frame(stack).map(|frame| frame.method)
+    }
+
     /// The innermost frame outside the JDK.
     pub fn application_frame(&self, stack: Option<StackId>) -> Option<&Frame> {
         self.stack(stack).find(|frame| self.methods[frame.method as usize].is_application())

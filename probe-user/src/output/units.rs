@@ -12,6 +12,12 @@ pub fn time(ns: f64) -> String {
     }
 }
 
+pub fn size(bytes: f64) -> String {
+    let units = [("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)];
+    let unit = units.into_iter().find(|(_, size)| bytes >= size * 0.9995);
+    unit.map_or(format!("{bytes:.0} B"), |(unit, size)| format!("{:.1} {unit}", bytes / size))
+}
+
 /// Every digit, since counts are exact.
 pub fn count(value: u64) -> String {
     match value {

@@ -5,18 +5,15 @@ mod pattern;
 pub use pattern::{Pattern, Selection};
 
 use crate::{
-    hotspot::{Flag, Jvm, Site},
-    model::Source,
+    hotspot::{Flag, Jvm, Safepoints, Site},
+    model::{SlowLimits, Source},
 };
 use anyhow::{Result, bail};
+use probe_common::events::Event;
 use std::time::Duration;
 
 pub const DEBUG_INFO: &str = "DebugNonSafepoints";
-pub const METHOD_ENTRY: &str = "method__entry";
-pub const METHOD_RETURN: &str = "method__return";
-pub const THREAD_START: &str = "thread__start";
-pub const THREAD_STOP: &str = "thread__stop";
-pub const CLASS_UNLOADED: &str = "class__unloaded";
+const DEFAULT_BUDGET: f64 = 0.05;
 
 /// What the user asked for.
 #[derive(Clone)]
@@ -37,11 +34,14 @@ pub struct Request {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Budget(pub Option<f64>);
 
+#[derive(Clone)]
 pub struct Plan {
     pub source: Source,
-    pub selection: Selection,
-    pub sites: Vec<Site>,
-    pub max_contexts: u32,
+    pub request: Request,
+    pub method_sites: Vec<Site>,
+    pub safepoints: Safepoints,
+    /// If empty, allocations are sampled.
+    pub exact_allocation_sites: Vec<Site>,
     /// CPU samples a second, on each CPU.
     pub rate: u32,
     /// JVM flags for the helper to set, if it is loaded.
@@ -50,36 +50,57 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(jvm: &Jvm, request: &Request) -> Result<Self> {
-        let Request { selection, max_contexts, rate, .. } = request.clone();
         // With this flag the JIT records which inlined method each instruction belongs to.
         let inline_scopes = (DEBUG_INFO, true);
-        let (source, probes, (flag, value)): (_, &[_], _) = if !selection.include.is_empty() {
-            (Source::Weave, &[], inline_scopes)
+        let (source, method_sites, (flag, value)) = if !request.selection.include.is_empty() {
+            (Source::Weave, Vec::new(), inline_scopes)
         } else if jvm.has_method_probes_on() {
             // C1 fires no return when an exception leaves an inlined method. With these probes on, C2 never inlines.
-            (
-                Source::Usdt,
-                &[METHOD_ENTRY, METHOD_RETURN, THREAD_START, THREAD_STOP, CLASS_UNLOADED],
-                ("Inline", false),
-            )
+            (Source::Usdt, jvm.method_sites()?, ("Inline", false))
         } else {
-            // It names a thread that ends before its name can be read from the heap.
-            (Source::Sample, &[THREAD_STOP], inline_scopes)
+            (Source::Sample, Vec::new(), inline_scopes)
         };
-        let sites = jvm.library.sites(probes)?;
-        let has = |probe| sites.iter().any(|site| site.probe == probe);
-        if source == Source::Usdt && !(has(METHOD_ENTRY) && has(METHOD_RETURN)) {
+        let has = |event| method_sites.iter().any(|site| site.event == event);
+        if source == Source::Usdt && !(has(Event::MethodEntry) && has(Event::MethodReturn)) {
             bail!(
                 "this JDK was built without USDT probes; name the methods instead, as in --trace 'com.acme.*'"
             );
         }
-        let flags = jvm.flag(flag).map(|flag| (flag, value)).into_iter().collect();
-        let rate = rate.unwrap_or(match source {
+        if source == Source::Sample && (request.slow.is_some() || request.latency) {
+            bail!("--slow and --latency time traced calls; name the methods, as in --trace 'Shop::buy'");
+        }
+        let usual_rate = match source {
             Source::Sample => 100,
             Source::Weave => 500,
             // Nearly all of these samples land in the probes, so more are needed.
             Source::Usdt => 2000,
-        });
-        Ok(Self { source, selection, sites, max_contexts, rate, flags })
+        };
+        // A tick is the resolution of slow calls, and should be a twentieth of the threshold.
+        let slow_rate =
+            request.slow.map_or(0, |threshold| (20.0 / threshold.as_secs_f64()).min(5000.0) as u32);
+        Ok(Self {
+            source,
+            request: request.clone(),
+            method_sites,
+            safepoints: jvm.safepoints()?,
+            exact_allocation_sites: if request.alloc { jvm.exact_allocation_sites()? } else { Vec::new() },
+            rate: request.rate.unwrap_or(slow_rate.max(usual_rate)),
+            flags: jvm.flag(flag).map(|flag| (flag, value)).into_iter().collect(),
+        })
+    }
+
+    pub fn slow_limits(&self) -> Option<SlowLimits> {
+        self.request.slow.map(|threshold| SlowLimits {
+            threshold_ns: threshold.as_nanos().try_into().unwrap_or(u64::MAX),
+            // The timer's period varies by a tenth.
+            resolution_ns: 1_100_000_000 / u64::from(self.rate),
+            kept: self.request.slowest,
+        })
+    }
+
+    /// Whoever starts a JVM under jvmprobe, or with method probes, has chosen the cost.
+    pub fn budget(&self, was_started: bool) -> Option<f64> {
+        let default = Budget((!was_started).then_some(DEFAULT_BUDGET));
+        self.request.budget.unwrap_or(default).0.filter(|_| self.source != Source::Usdt)
     }
 }

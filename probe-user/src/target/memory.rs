@@ -52,7 +52,10 @@ impl Memory {
 
     /// The C string that `address` points to, up to a page long.
     pub fn string_at(&self, address: u64) -> Option<String> {
-        let mut address = self.pointer(address)?;
+        self.c_string(self.pointer(address)?)
+    }
+
+    pub fn c_string(&self, mut address: u64) -> Option<String> {
         let mut bytes = Vec::new();
         while bytes.len() < PAGE {
             let chunk = self.bytes(address, 64 - address as usize % 64)?;

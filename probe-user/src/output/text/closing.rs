@@ -1,55 +1,34 @@
-//! Threads, losses, how to read the report, and what to run next.
+//! Losses, how to read the report, and what to run next.
 
-use super::{Report, more};
+use super::Report;
 use crate::{
     analysis::hottest_own_methods,
     model::{Lost, Source},
     output::{
         names::{printable, shorten},
-        table::Table,
-        units::{count, percent, time},
+        units::count,
     },
 };
 use std::{
-    cmp::Reverse,
     collections::BTreeMap,
     io::{self, Write},
 };
 
-const THREAD_ROWS: usize = 10;
 const SKIPPED_NAMES: usize = 5;
 const SUGGESTED_METHODS: usize = 3;
 
 impl Report<'_> {
-    pub(super) fn threads(&self, out: &mut dyn Write) -> io::Result<()> {
-        let mut threads: Vec<_> =
-            self.profile.threads.iter().filter(|thread| thread.times.cpu_ns > 0).collect();
-        if threads.is_empty() {
-            return Ok(());
-        }
-        threads.sort_by_key(|thread| Reverse(thread.times.cpu_ns));
-        self.heading(out, "Threads by CPU")?;
-        let all = self.profile.cpu_ns() as f64;
-        let mut table = Table::new(&["Share", "CPU", "Tid", "Thread"]);
-        for thread in threads.iter().take(THREAD_ROWS) {
-            let cells = [
-                percent(thread.times.cpu_ns as f64, all),
-                time(thread.times.cpu_ns as f64),
-                thread.tid.to_string(),
-            ];
-            let state = if thread.ended_ns.is_none() { "" } else { " (ended)" };
-            table.row(cells, move |width| shorten(&printable(&thread.name), width - state.len()) + state);
-        }
-        table.write(self.width, out)?;
-        more(out, threads.len(), THREAD_ROWS)
-    }
-
     pub(super) fn losses(&self, out: &mut dyn Write) -> io::Result<()> {
         self.heading(out, if self.profile.lost.is_empty() { "Nothing was lost." } else { "Lost" })?;
         for (lost, &number) in &self.profile.lost {
             self.paragraph(out, "  ", &format!("{} {}", count(number), lost.describe().1))?;
             if *lost == Lost::SkippedMethods {
                 self.skipped(out)?;
+            } else if *lost == Lost::DroppedMethods {
+                self.some_methods(
+                    out,
+                    &self.profile.run.dropped.iter().map(|dropped| &dropped.method).collect::<Vec<_>>(),
+                )?;
             }
         }
         Ok(())
@@ -62,14 +41,20 @@ impl Report<'_> {
         }
         for (reason, methods) in by_reason {
             self.paragraph(out, "    ", &format!("{} because {reason}:", count(methods.len() as u64)))?;
-            for method in methods.iter().take(SKIPPED_NAMES) {
-                writeln!(out, "      {}", shorten(&printable(method), self.width.saturating_sub(6)))?;
-            }
-            if methods.len() > SKIPPED_NAMES {
-                writeln!(out, "      …")?;
-            }
+            self.some_methods(out, &methods)?;
         }
         Ok(())
+    }
+
+    fn some_methods(&self, out: &mut dyn Write, methods: &[&String]) -> io::Result<()> {
+        for method in methods.iter().take(SKIPPED_NAMES) {
+            writeln!(out, "      {}", shorten(&printable(method), self.width.saturating_sub(6)))?;
+        }
+        if methods.len() > SKIPPED_NAMES {
+            writeln!(out, "      … -o FILE.json has them all")
+        } else {
+            Ok(())
+        }
     }
 
     pub(super) fn legend(&self, out: &mut dyn Write) -> io::Result<()> {

@@ -1,8 +1,14 @@
 //! The text report: the answer first, then the evidence, then what is missing.
 
 mod closing;
+mod locks;
+mod memory;
 mod methods;
+mod safepoints;
+mod slow;
+mod stacks;
 mod summary;
+mod threads;
 mod tree;
 
 use super::{
@@ -30,6 +36,9 @@ struct Report<'a> {
     width: usize,
 }
 
+/// A sentence for the head of the report, and the time that it is about.
+type Finding = (f64, String);
+
 type Measure = fn(&MethodFigures) -> Cpu;
 const SELF: Measure = |method| method.self_cpu;
 const TOTAL: Measure = |method| method.total.cpu;
@@ -52,12 +61,19 @@ pub fn render(analysis: &Analysis<'_>, view: &View<'_>, out: &mut dyn Write) -> 
         focused.iter().take(FOCUSED_METHODS).try_for_each(|&id| report.focus(id, out))?;
         more(out, focused.len(), FOCUSED_METHODS)?;
     }
+    report.slow_calls(out)?;
+    report.latencies(out)?;
     if !profile.contexts.is_empty() {
         report.methods("Methods by self CPU", SELF, out)?;
         report.methods("Methods by total CPU", TOTAL, out)?;
         report.tree(out)?;
     }
     report.threads(out)?;
+    report.families(out)?;
+    report.locks(out)?;
+    report.safepoints(out)?;
+    report.allocations(out)?;
+    report.objects(out)?;
     report.losses(out)?;
     report.legend(out)?;
     report.next_step(out)
@@ -104,6 +120,10 @@ impl Report<'_> {
 
     fn ranked(&self, by: Measure) -> Vec<MethodId> {
         let mut ids: Vec<_> = (0..self.profile.methods.len() as MethodId).collect();
+        ids.retain(|&id| {
+            self.figures(id).has_times
+                || self.analysis.edges.binary_search_by_key(&Some(id), |edge| edge.caller).is_ok()
+        });
         ids.sort_by_key(|&id| Reverse((by(self.figures(id)).ns as u64, self.figures(id).calls)));
         ids
     }

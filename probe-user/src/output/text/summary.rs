@@ -13,7 +13,16 @@ use std::io::{self, Write};
 impl Report<'_> {
     pub(super) fn summary(&self, out: &mut dyn Write) -> io::Result<()> {
         let profile = self.profile;
-        self.paragraph(out, "", &self.answer())?;
+        let mut findings = vec![(profile.cpu_ns() as f64, self.answer())];
+        findings.extend(self.deadlock_findings());
+        findings.extend(
+            [self.slow_finding(), self.leak_finding(), self.lock_finding(), self.allocation_finding()]
+                .into_iter()
+                .flatten(),
+        );
+        findings.extend(self.safepoint_findings());
+        findings.sort_by(|a, b| b.0.total_cmp(&a.0));
+        findings.iter().try_for_each(|(_, finding)| self.paragraph(out, "", finding))?;
         profile.run.notes.iter().try_for_each(|note| self.paragraph(out, "", note))?;
 
         let version =
@@ -56,7 +65,19 @@ impl Report<'_> {
             ),
         )?;
         let relation = if profile.run.source == Source::Usdt { "and" } else { "of which" };
-        row("CPU", &format!("{all}: {traced} in traced calls, {relation} {probes} in probes"))
+        row("CPU", &format!("{all}: {traced} in traced calls, {relation} {probes} in probes"))?;
+        let budget = profile
+            .run
+            .budget
+            .map(|share| format!(", with a budget of {}", percent(share, 1.0)))
+            .unwrap_or_default();
+        match profile.cost() {
+            (ns, Some(share)) => row(
+                "Cost",
+                &format!("about {}, or {} of all CPU time{budget}", time(ns as f64), percent(share, 1.0)),
+            ),
+            (_, None) => Ok(()),
+        }
     }
 
     fn answer(&self) -> String {

@@ -1,16 +1,54 @@
 //! The JSON report. `docs/formats.md` describes it; fields may be added, but none renamed.
 
+mod events;
+mod threads;
+
 use crate::{
     analysis::Analysis,
-    model::{Kind, MethodId, Source},
+    model::{Histogram, Kind, MethodId, Precision, Profile, Source, ThreadId},
 };
-use serde::Serialize;
-use std::{collections::BTreeMap, io};
+use serde::{Serialize, Serializer};
+use serde_json::{Value, json};
+use std::{cell::Cell, collections::BTreeMap, io};
 
 const SCHEMA: u32 = 1;
 
-/// `null`: not measured.
-type Unmeasured = ();
+/// A list that is made as it is written.
+struct List<'a>(Cell<Option<Box<dyn Iterator<Item = Value> + 'a>>>);
+
+fn list<'a>(items: impl IntoIterator<Item = Value> + 'a) -> List<'a> {
+    List(Cell::new(Some(Box::new(items.into_iter()))))
+}
+
+impl Serialize for List<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.take().into_iter().flatten())
+    }
+}
+
+fn tid(profile: &Profile, thread: Option<ThreadId>) -> Option<u32> {
+    thread.map(|thread| profile.threads[thread as usize].tid)
+}
+
+fn whole(value: f64) -> u64 {
+    value.round() as u64
+}
+
+fn percentiles(times: &Histogram) -> Value {
+    json!({
+        "count": times.calls(),
+        "p50_ns": times.percentile(50),
+        "p90_ns": times.percentile(90),
+        "p99_ns": times.percentile(99),
+        "max_ns": times.max_ns,
+    })
+}
+
+fn histogram(times: &Histogram) -> Value {
+    let mut summary = percentiles(times);
+    summary["histogram"] = times.counts.iter().map(|(ns, count)| json!([ns, count])).collect();
+    summary
+}
 
 #[derive(Serialize)]
 struct Report<'a> {
@@ -20,17 +58,27 @@ struct Report<'a> {
     jvm: Jvm<'a>,
     methods: Vec<Method<'a>>,
     edges: Vec<Edge>,
-    threads: Vec<Thread<'a>>,
-    locks: Unmeasured,
-    safepoints: Unmeasured,
-    allocations: Unmeasured,
-    object_calls: Unmeasured,
-    slow_calls: Unmeasured,
+    threads: List<'a>,
+    locks: List<'a>,
+    safepoints: Option<List<'a>>,
+    allocations: Option<List<'a>>,
+    object_calls: Option<List<'a>>,
+    slow_calls: Option<List<'a>>,
     overhead: Overhead,
     lost: BTreeMap<&'static str, u64>,
     sampling: Option<Sampling>,
     woven_methods: Option<u32>,
     skipped: Vec<Skipped<'a>>,
+    budget: Option<f64>,
+    dropped: List<'a>,
+    thread_starts: List<'a>,
+    open_waits: List<'a>,
+    deadlocks: List<'a>,
+    other_waits: List<'a>,
+    safepoint_operations: Option<List<'a>>,
+    allocations_exact: Option<bool>,
+    slow: Option<Value>,
+    frames: List<'a>,
     notes: &'a [String],
 }
 
@@ -60,6 +108,8 @@ struct Method<'a> {
     wall_ns: Option<u64>,
     probe_cpu_ns: Option<u64>,
     lines: Option<Vec<Line>>,
+    slow_calls: Option<u64>,
+    latency: Option<Value>,
 }
 
 #[derive(Serialize)]
@@ -84,18 +134,6 @@ struct Sampling {
     java_samples: u64,
     whole_java_samples: u64,
     approximate: bool,
-}
-
-#[derive(Serialize)]
-struct Thread<'a> {
-    tid: u32,
-    name: &'a str,
-    group: Option<&'a str>,
-    daemon: Option<bool>,
-    alive: bool,
-    parent: Unmeasured,
-    started_by: Unmeasured,
-    cpu_ns: u64,
 }
 
 #[derive(Serialize)]
@@ -145,6 +183,15 @@ pub fn render(analysis: &Analysis<'_>, out: &mut dyn io::Write) -> io::Result<()
             probe_cpu_ns: time(figures.probes_ns)
                 .filter(|_| method.traced && profile.run.source == Source::Weave),
             lines: has_lines.then(|| lines.collect()),
+            slow_calls: profile
+                .run
+                .slow
+                .filter(|_| method.traced)
+                .map(|_| profile.slow_counts.get(&id).copied().unwrap_or(0)),
+            latency: profile
+                .latencies
+                .get(&id)
+                .map(|latency| json!({"wall": histogram(&latency.wall), "cpu": histogram(&latency.cpu)})),
         }
     });
     let edges = analysis.edges.iter().map(|edge| Edge {
@@ -158,16 +205,6 @@ pub fn render(analysis: &Analysis<'_>, out: &mut dyn io::Write) -> io::Result<()
             .filter(|_| has_lines)
             .map(|caller| profile.call_lines(caller, edge.callee).collect()),
     });
-    let threads = profile.threads.iter().map(|thread| Thread {
-        tid: thread.tid,
-        name: &thread.name,
-        group: thread.group.as_deref(),
-        daemon: thread.daemon,
-        alive: thread.ended_ns.is_none(),
-        parent: (),
-        started_by: (),
-        cpu_ns: thread.times.cpu_ns,
-    });
     let (cpu_ns, fraction) = profile.cost();
     let report = Report {
         schema: SCHEMA,
@@ -176,12 +213,12 @@ pub fn render(analysis: &Analysis<'_>, out: &mut dyn io::Write) -> io::Result<()
         jvm: Jvm { pid: profile.run.jvm.pid, version: profile.run.jvm.version.as_deref() },
         methods: methods.collect(),
         edges: edges.collect(),
-        threads: threads.collect(),
-        locks: (),
-        safepoints: (),
-        allocations: (),
-        object_calls: (),
-        slow_calls: (),
+        threads: threads::threads(profile),
+        locks: events::locks(profile),
+        safepoints: events::safepoints(profile),
+        allocations: events::allocations(profile),
+        object_calls: events::object_calls(profile),
+        slow_calls: events::slow_calls(profile),
         overhead: Overhead { cpu_ns, fraction },
         lost: profile.lost.iter().map(|(lost, &count)| (lost.describe().0, count)).collect(),
         sampling: profile.walks.map(|walks| Sampling {
@@ -197,6 +234,22 @@ pub fn render(analysis: &Analysis<'_>, out: &mut dyn io::Write) -> io::Result<()
             .iter()
             .map(|skipped| Skipped { method: &skipped.method, reason: &skipped.reason })
             .collect(),
+        budget: profile.run.budget,
+        dropped: list(
+            profile
+                .run
+                .dropped
+                .iter()
+                .map(|dropped| json!({"method": dropped.method, "at_ns": dropped.at_ns})),
+        ),
+        thread_starts: threads::starts(profile),
+        open_waits: events::open_waits(profile),
+        deadlocks: events::deadlocks(profile),
+        other_waits: events::other_waits(profile),
+        safepoint_operations: events::safepoint_operations(profile),
+        allocations_exact: profile.run.allocations.map(|precision| precision == Precision::Exact),
+        slow: profile.run.slow.map(|limits| json!(limits)),
+        frames: list(profile.frames.iter().map(|frame| json!(frame))),
         notes: &profile.run.notes,
     };
     serde_json::to_writer_pretty(&mut *out, &report)?;
