@@ -59,6 +59,7 @@ pub unsafe extern "system" fn miss(env: *mut JNIEnv, _: jclass, thread: jobject,
 /// Leaves the method `key` by an exception.
 pub extern "system" fn thrown(_: *mut JNIEnv, _: jclass, token: Token, key: Key) {
     let leave = || {
+        crate::latency::end(token);
         let trees = memory::trees()?;
         let (slot, parent) = token.open(&trees)?;
         let deepest = slot.current.get();

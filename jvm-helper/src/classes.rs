@@ -69,7 +69,7 @@ fn loader_label(env: &mut Env<'_>, loader: &JObject<'_>) -> Result<String> {
     }
     let class = env.with_local_frame(1, |env| jvmti()?.class_name(&env.get_object_class(loader)?))?;
     let _one_tag_each = lock(&TAGGING);
-    Ok(format!("{class}#{}", jvmti()?.tag(loader, || LOADERS.fetch_add(1, SeqCst) + 1)?))
+    Ok(format!("{class}#{}", jvmti()?.tag(loader, || Ok(LOADERS.fetch_add(1, SeqCst) + 1))?))
 }
 
 fn identify(env: &mut Env<'_>, class: &JClass<'_>) -> Result<ClassId> {

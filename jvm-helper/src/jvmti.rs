@@ -2,7 +2,7 @@
 //!
 //! <https://docs.oracle.com/en/java/javase/25/docs/specs/jvmti.html>
 
-use crate::{classes, guarded, probe, session, threads};
+use crate::{allocations, classes, guarded, probe, session, threads};
 use anyhow::{Context, Result, anyhow};
 use jni::{
     Env, EnvUnowned, JavaVM, Outcome,
@@ -72,11 +72,39 @@ pub fn jvmti() -> Result<&'static Jvmti> {
 // In the `unsafe` blocks below, references come from the `jni` crate's live wrappers, and those that JVMTI
 // returns are new local references of the current frame.
 impl Jvmti {
+    fn new() -> Result<Self> {
+        // SAFETY: the pointer is the one that the JVM passed to the agent.
+        let environment = unsafe { Raw::from_java_vm_raw(JavaVM::singleton()?.get_raw().cast()) };
+        Ok(Self(environment.map_err(|code| anyhow!("GetEnv gave {code}"))?))
+    }
+
+    pub fn for_tags() -> Result<Self> {
+        let this = Self::new()?;
+        checked(this.0.add_capabilities_with(|wanted| wanted.set_can_tag_objects(true)))?;
+        Ok(this)
+    }
+
+    pub fn dispose(self) -> Result<()> {
+        // SAFETY: this is its only handle, and it has no callbacks.
+        checked(unsafe { self.0.dispose_environment() })
+    }
+
+    /// Only one environment at a time may have the sampler, so `None` also gives it up.
+    pub fn sample_allocations(&self, interval: Option<jint>) -> Result<()> {
+        let mut sampler = sys::jvmtiCapabilities::default();
+        sampler.set_can_generate_sampled_object_alloc_events(true);
+        let Some(interval) = interval else {
+            self.notify_raw(sys::JVMTI_EVENT_SAMPLED_OBJECT_ALLOC, false)?;
+            return checked(self.0.relinquish_capabilities(&sampler));
+        };
+        checked(self.0.add_capabilities(&sampler))?;
+        checked(self.0.set_heap_sampling_interval(interval))?;
+        self.notify_raw(sys::JVMTI_EVENT_SAMPLED_OBJECT_ALLOC, true)
+    }
+
     pub fn open(weaving: bool) -> Result<&'static Self> {
         if ENVIRONMENT.get().is_none() {
-            // SAFETY: the pointer is the one that the JVM passed to the agent.
-            let environment = unsafe { Raw::from_java_vm_raw(JavaVM::singleton()?.get_raw().cast()) };
-            let _ = ENVIRONMENT.set(Self(environment.map_err(|code| anyhow!("GetEnv gave {code}"))?));
+            let _ = ENVIRONMENT.set(Self::new()?);
         }
         let this = jvmti()?;
         let has_virtual_threads = checked(this.0.get_potential_capabilities())?.can_support_virtual_threads();
@@ -93,6 +121,7 @@ impl Jvmti {
         callbacks.ThreadEnd = Some(on_thread_end);
         callbacks.VirtualThreadEnd = Some(on_virtual_thread_end);
         callbacks.ClassFileLoadHook = Some(on_class_bytes);
+        callbacks.SampledObjectAlloc = Some(on_allocation);
         callbacks.ClassPrepare = Some(on_class_prepare);
         checked(this.0.set_event_callbacks(callbacks))?;
         Ok(this)
@@ -142,10 +171,14 @@ impl Jvmti {
         })
     }
 
+    pub fn class_signature(&self, class: &JClass<'_>) -> Result<String> {
+        // SAFETY: see above.
+        Ok(checked(unsafe { self.0.get_class_signature(raw(class)) })?.0)
+    }
+
     /// Dotted; hidden classes keep a slash before their suffix, as in `Class.getName`.
     pub fn class_name(&self, class: &JClass<'_>) -> Result<String> {
-        // SAFETY: see above.
-        let (signature, _) = checked(unsafe { self.0.get_class_signature(raw(class)) })?;
+        let signature = self.class_signature(class)?;
         let name = signature.strip_prefix('L').and_then(|name| name.strip_suffix(';')).unwrap_or(&signature);
         let swap = |letter| match letter {
             '/' => '.',
@@ -207,12 +240,12 @@ impl Jvmti {
     }
 
     /// The object's tag, which `new` supplies the first time. Tags keep nothing alive.
-    pub fn tag(&self, object: &JObject<'_>, new: impl FnOnce() -> i64) -> Result<i64> {
+    pub fn tag(&self, object: &JObject<'_>, new: impl FnOnce() -> Result<i64>) -> Result<i64> {
         // SAFETY: see above.
         unsafe {
             match checked(self.0.get_tag(raw(object)))? {
                 0 => {
-                    let tag = new();
+                    let tag = new()?;
                     checked(self.0.set_tag(raw(object), tag)).map(|()| tag)
                 }
                 tag => Ok(tag),
@@ -289,6 +322,20 @@ unsafe extern "system" fn on_class_prepare(_: *mut jvmtiEnv, env: *mut JNIEnv, _
             probe::bind_natives(env, &class)
         });
     }
+}
+
+unsafe extern "system" fn on_allocation(
+    _: *mut jvmtiEnv,
+    env: *mut JNIEnv,
+    _: jobject,
+    _: jobject,
+    class: jclass,
+    size: i64,
+) {
+    // SAFETY: the JVM passes the current thread's environment and a local reference.
+    unsafe {
+        with_env(env.cast(), |env| allocations::sampled(&JClass::from_raw(env, class.cast()), size as u64))
+    };
 }
 
 unsafe extern "system" fn on_class_bytes(

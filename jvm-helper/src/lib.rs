@@ -1,12 +1,15 @@
 //! The JVMTI agent. It passes class bytes to the loader, resolves methods, and serves the slow path of
 //! woven code. It stays loaded for the JVM's life, idle between runs.
 
+mod allocations;
 mod callers;
 mod calls;
 mod classes;
 mod constructors;
 mod jvmti;
+mod latency;
 mod memory;
+mod objects;
 mod probe;
 mod session;
 mod threads;

@@ -7,8 +7,10 @@
 use crate::lock;
 use anyhow::{Context, Result, bail, ensure};
 use probe_common::{
+    Shared,
+    histogram::{CELLS, Cell},
     mapped::Trees,
-    protocol::Layout,
+    protocol::{Extras, Layout},
     slots::{SLOTS, Slot},
     tree::{Arena, Detail, MAX_CAPACITY, Node, NodeId},
 };
@@ -19,7 +21,7 @@ use std::{
     slice,
     sync::{
         Mutex,
-        atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst},
     },
 };
 
@@ -28,7 +30,9 @@ const WINDOWS: usize = DETAILS + MAX_CAPACITY as usize * size_of::<Detail>();
 const WINDOW_SIZE: u32 = SLOTS * size_of::<Slot>() as u32;
 /// Window 0 takes the writes of calls that are not counted.
 const WINDOW_COUNT: u32 = 64;
-const SIZE: usize = WINDOWS + (WINDOW_COUNT * WINDOW_SIZE) as usize;
+const HISTOGRAMS: usize = WINDOWS + (WINDOW_COUNT * WINDOW_SIZE) as usize;
+const CALLS: usize = HISTOGRAMS + CELLS as usize * size_of::<Cell>();
+const SIZE: usize = CALLS + MAX_CAPACITY as usize * size_of::<Call>();
 /// Below 2 GiB, the JIT folds the base address into each instruction.
 const LOW_ADDRESS: usize = 1 << 30;
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
@@ -37,12 +41,44 @@ static BASE: AtomicUsize = AtomicUsize::new(0);
 static WINDOW: AtomicU32 = AtomicU32::new(0);
 /// 0 between runs.
 static CAPACITY: AtomicU32 = AtomicU32::new(0);
+static HAS_EXTRAS: AtomicBool = AtomicBool::new(false);
 static MAPPED: Mutex<Vec<Range<usize>>> = Mutex::new(Vec::new());
 
 /// What woven code keeps while a call lasts: which slot to reset, and to which node.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Token(i64);
+pub struct Token(pub i64);
+
+/// A node holds one call at a time, so what is known of that call is kept by its node.
+#[repr(C)]
+pub struct Call {
+    pub token: Shared<i64>,
+    pub began: Shared<u64>,
+    pub off_cpu_ns: Shared<u64>,
+    pub object: Shared<u32>,
+}
+
+/// `None` unless a run has extras. A flat node may hold several calls.
+#[inline]
+pub fn call(trees: &Trees<'_>, node: NodeId) -> Option<&'static Call> {
+    let is_there = HAS_EXTRAS.load(SeqCst)
+        && node != NodeId::NONE
+        && node.index() < trees.capacity()
+        && !trees.is_flat(node);
+    // SAFETY: the flag is set once the range is writable, which it stays for ever. Any bytes are valid.
+    is_there.then(|| unsafe { &*((BASE.load(SeqCst) + CALLS) as *const Call).add(node.index() as usize) })
+}
+
+#[inline]
+pub fn histograms() -> &'static [Cell] {
+    match HAS_EXTRAS.load(SeqCst) {
+        // SAFETY: as above.
+        true => unsafe {
+            slice::from_raw_parts((BASE.load(SeqCst) + HISTOGRAMS) as *const Cell, CELLS as usize)
+        },
+        false => &[],
+    }
+}
 
 impl Token {
     pub const UNCOUNTED: Self = Self(0);
@@ -78,16 +114,24 @@ pub fn trees() -> Option<Trees<'static>> {
     })
 }
 
-pub fn map(capacity: u32, maps: &[OwnedFd]) -> Result<Layout> {
-    let [nodes, details, slots] = maps else { bail!("expected three maps") };
+pub fn map(capacity: u32, extras: Extras, maps: &[OwnedFd]) -> Result<Layout> {
+    let [nodes, details, slots, histograms] = maps else { bail!("expected four maps") };
     ensure!(capacity <= MAX_CAPACITY, "too many nodes");
     let base = reserve()?;
     WINDOW.store(WINDOW.load(SeqCst) % (WINDOW_COUNT - 1) + 1, SeqCst);
+    if extras.latency || extras.objects {
+        zero(base + HISTOGRAMS..base + SIZE)?;
+        lock(&MAPPED).push(base + HISTOGRAMS..base + SIZE);
+    }
+    let histograms = extras.latency.then_some((histograms, HISTOGRAMS, CALLS - HISTOGRAMS));
     for (map, offset, size) in [
         (nodes, 0, capacity as usize * size_of::<Node>()),
         (details, DETAILS, capacity as usize * size_of::<Detail>()),
         (slots, WINDOWS + window() as usize, WINDOW_SIZE as usize),
-    ] {
+    ]
+    .into_iter()
+    .chain(histograms)
+    {
         lock(&MAPPED).push(base + offset..base + offset + size);
         // SAFETY: replaces part of the helper's own reservation.
         unsafe {
@@ -95,6 +139,9 @@ pub fn map(capacity: u32, maps: &[OwnedFd]) -> Result<Layout> {
         }
         .context("cannot map the call trees into the JVM")?;
     }
+    HAS_EXTRAS.store(extras.latency || extras.objects, SeqCst);
+    crate::latency::begin(extras.latency);
+    crate::objects::begin(extras.objects)?;
     CAPACITY.store(capacity, SeqCst);
     trees().as_ref().and_then(Arena::header).context("too few nodes")?.live.set(1);
     let outermost_call = crate::callers::begin();

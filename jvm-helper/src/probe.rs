@@ -3,7 +3,7 @@
 use crate::{
     calls,
     jvmti::{Event, jvmti},
-    lock, memory,
+    latency, lock, memory, objects,
 };
 use anyhow::{Context, Result};
 use jni::{
@@ -11,7 +11,7 @@ use jni::{
     objects::{Global, JClass, JClassLoader, JObject},
     strings::JNIString,
 };
-use probe_common::protocol::probe::{MISS, THROWN, WINDOW};
+use probe_common::protocol::probe::{BEGAN, ENDED, MISS, RECEIVED, THROWN, WINDOW};
 use std::{collections::BTreeMap, ffi::c_void, sync::Mutex};
 
 /// A class of the boot loader is never unloaded, so later runs use it again.
@@ -55,7 +55,13 @@ pub fn bind_natives(env: &mut Env<'_>, class: &JClass<'_>) -> Result<()> {
     if lock(&UNBOUND).as_ref() != Some(&prepared) {
         return Ok(());
     }
-    for ((name, descriptor), function) in [(MISS, calls::miss as *mut c_void), (THROWN, calls::thrown as _)] {
+    for ((name, descriptor), function) in [
+        (MISS, calls::miss as *mut c_void),
+        (THROWN, calls::thrown as _),
+        (BEGAN, latency::began as _),
+        (ENDED, latency::ended as _),
+        (RECEIVED, objects::received as _),
+    ] {
         let (name, descriptor) = (JNIString::new(name), JNIString::new(descriptor));
         // SAFETY: each function has the parameters of a static method with that descriptor.
         unsafe {

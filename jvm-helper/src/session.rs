@@ -1,9 +1,9 @@
 //! One run: serves the loader's commands, and undoes everything when the loader goes, however it goes.
 
 use crate::{
-    callers, classes, guarded,
+    allocations, callers, classes, guarded,
     jvmti::{Event as JvmEvent, Jvmti, jvmti, with_env},
-    lock, memory, probe, threads,
+    lock, memory, objects, probe, threads,
 };
 use anyhow::{Context, Result, bail, ensure};
 use jni::{Env, JavaVM, sys};
@@ -170,7 +170,9 @@ impl Session {
 
     fn execute(&self, env: &mut Env<'_>, command: Command, descriptors: Vec<OwnedFd>) -> Result<()> {
         match command {
-            Command::Map { capacity } => self.reply(memory::map(capacity, &descriptors)),
+            Command::Map { capacity, extras } => self.reply(memory::map(capacity, extras, &descriptors)),
+            Command::SampleAllocations => self.reply(allocations::begin()),
+            Command::ObjectCalls => self.reply(objects::report()),
             Command::Install { name, class, prefixes } => self.reply(
                 probe::install(env, &name, &class)
                     .and_then(|()| threads::follow(env))
@@ -210,7 +212,7 @@ impl Session {
             return Ok(0);
         }
         // Each step is tried even if an earlier one fails.
-        let frozen = memory::freeze();
+        let frozen = memory::freeze().and(objects::forget()).and(allocations::forget());
         *lock(&EVENTS) = None;
         let unrestored = classes::restore(env);
         let quiet = threads::forget().and(jvmti()?.notify(JvmEvent::VmDeath, false));

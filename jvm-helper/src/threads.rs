@@ -169,7 +169,9 @@ pub fn mounted(env: &mut Env<'_>, thread: &JObject<'_>) -> Result<()> {
         return Ok(());
     };
     if let (since @ 1.., Some(detail)) = (slot.unmounted_ns.get(), trees.detail(slot.current.get())) {
-        detail.times.off_cpu_ns.add(now_ns().saturating_sub(since));
+        let away_ns = now_ns().saturating_sub(since);
+        detail.times.off_cpu_ns.add(away_ns);
+        slot.off_cpu_ns.add(away_ns);
     }
     slot.unmounted_ns.set(0);
     carrier_or_claim(&trees).inspect(|carrier| carrier.running.set(index + 1));

@@ -63,6 +63,8 @@ pub struct Control {
     /// The one under way, unless its `begin_ns` is 0; and the time in all before it.
     pub safepoint: Shared<Safepoint>,
     pub in_safepoints_ns: Shared<u64>,
+    /// The time that stack walks have taken.
+    pub walking_ns: AtomicU64,
     pub lost: [AtomicU64; Loss::ALL.len()],
 }
 
@@ -262,6 +264,8 @@ pub mod purpose {
     pub const ALLOCATION: u32 = 2;
     /// Not counted: a record will refer to it by its hash.
     pub const EVENT: u32 = 3;
+    /// The same, for a thread that is letting go of a monitor.
+    pub const UNLOCK: u32 = 4;
 }
 
 /// A stack that has just taken a slot. Followed by its frames.

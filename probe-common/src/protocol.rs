@@ -26,7 +26,7 @@ pub const PATIENCE: Duration = Duration::from_secs(3);
 pub const SILENCE: Duration = Duration::from_secs(30);
 /// Room for the names of some 400,000 classes.
 const MAX_MESSAGE: usize = 32 << 20;
-const MAX_DESCRIPTORS: usize = 3;
+const MAX_DESCRIPTORS: usize = 4;
 
 #[derive(Serialize, Deserialize)]
 pub enum Command {
@@ -36,8 +36,12 @@ pub enum Command {
     SetFlag { address: u64, value: bool },
     /// Lets a starting JVM go on.
     Resume,
-    /// Brings the node, detail and slot maps. Answered with a [`Layout`].
-    Map { capacity: u32 },
+    /// Brings the node, detail, slot and histogram maps. Answered with a [`Layout`].
+    Map { capacity: u32, extras: Extras },
+    /// Answered with the address of the function that each sample is passed to, as `u64`.
+    SampleAllocations,
+    /// Answered with an [`ObjectCalls`].
+    ObjectCalls,
     /// Defines the probe class, and starts sending classes that have one of these prefixes.
     Install { name: String, class: Vec<u8>, prefixes: Vec<String> },
     /// Answered with a `Vec<ClassId>`.
@@ -61,6 +65,26 @@ pub enum Purpose {
     Describing,
     Weaving,
 }
+
+/// What woven code does beyond counting.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Extras {
+    pub latency: bool,
+    pub objects: bool,
+}
+
+/// What is new since the last time. An object's id is its number among all classes so far, from 1; 0 is none.
+#[derive(Default, Serialize, Deserialize)]
+pub struct ObjectCalls {
+    /// The class of each new object.
+    pub classes: Vec<String>,
+    /// Caller and callee, each with its object, and a count.
+    pub calls: Vec<([(Key, u32); 2], u64)>,
+    pub lost: u64,
+}
+
+/// The most objects, and the most pairs of them and their methods.
+pub const MAX_OBJECTS: usize = 100_000;
 
 pub type Reply<T> = Result<T, String>;
 
@@ -108,6 +132,10 @@ pub mod probe {
     pub const WINDOW: &str = "window";
     pub const MISS: (&str, &str) = ("miss", "(Ljava/lang/Thread;JI)J");
     pub const THROWN: (&str, &str) = ("thrown", "(JI)V");
+    pub const BEGAN: (&str, &str) = ("began", "(J)V");
+    pub const ENDED: (&str, &str) = ("ended", "(J)V");
+    /// The key is 0 for a constructor that has no object yet.
+    pub const RECEIVED: (&str, &str) = ("received", "(JILjava/lang/Object;)V");
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

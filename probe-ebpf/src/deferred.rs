@@ -1,18 +1,14 @@
 //! Stack walks for the scheduler's programs. They share one walker by a tail call, so it is verified once.
 
-use crate::{
-    maps::Run,
-    stacks::{Context, Start},
-    thread::known_thread,
-};
+use crate::{maps::Run, stacks::Start, thread::known_thread};
 use aya_ebpf::{
     macros::{map, raw_tracepoint},
     maps::{PerCpuArray, ProgramArray},
     programs::RawTracePointContext,
 };
 use probe_common::{
-    events::ThreadStarted,
-    kernel::{Thread, tag},
+    events::{ThreadStarted, state},
+    kernel::{Thread, purpose, tag},
 };
 
 /// Whose stack is walked, for the thread that a request is about.
@@ -59,7 +55,8 @@ fn walk_for_scheduler(context: RawTracePointContext) -> u32 {
         },
         is_current: job != Job::SLEEPER,
     };
-    let stack = run.event_stack(Context::Interrupt, start);
+    let is_unlock = job == Job::HOLDER && thread.wait.activity.state == state::MONITOR;
+    let stack = run.event_stack(start, if is_unlock { purpose::UNLOCK } else { purpose::EVENT });
     match job {
         Job::LEAVING => {
             thread.wait.activity.stack = stack;

@@ -2,7 +2,7 @@
 
 use crate::{
     maps::{QUIETLY, RECORDS, Run, config, volatile},
-    thread::{Current, clear},
+    thread::{Current, clear, now_ns},
 };
 use aya_ebpf::{
     bindings::BPF_F_MMAPABLE,
@@ -18,13 +18,15 @@ use core::{
     sync::atomic::{AtomicU32, Ordering::SeqCst},
 };
 use probe_common::{
-    kernel::{Loss, STACK_SLOTS, StackCount, StackHeader, Tally, Thread, purpose, tag},
+    kernel::{Loss, STACK_SLOTS, StackCount, StackHeader, Tally, Thread, tag},
     shadow::Frames,
     tree::opaque,
     walk::{Frame, Layout, MAX_FRAMES, MAX_STEPS, Memory, Registers, Walk, kind, mix},
 };
 
 const KERNEL_FRAMES: usize = 48;
+/// One that seems to take longer was preempted.
+const LONGEST_WALK_NS: u64 = 200_000;
 
 /// Programs that can interrupt each other need a place each.
 #[derive(Clone, Copy)]
@@ -37,6 +39,7 @@ pub enum Context {
 struct Scratch {
     /// A program in task context can be preempted by another thread's.
     is_busy: AtomicU32,
+    began_ns: u64,
     hash: u64,
     kernel: [u64; KERNEL_FRAMES],
     walk: Walk,
@@ -122,8 +125,13 @@ impl Run {
 
     /// The hash by which a record can refer to a stack, or 0.
     #[inline(always)]
-    pub fn event_stack(&self, context: Context, start: Start) -> u64 {
-        self.walk(context, start, |scratch| scratch.walk.record.header.purpose = purpose::EVENT, Tally::ONE)
+    pub fn event_stack(&self, start: Start, purpose: u32) -> u64 {
+        self.walk(
+            Context::Interrupt,
+            start,
+            |scratch| scratch.walk.record.header.purpose = purpose,
+            Tally::ONE,
+        )
     }
 
     #[inline(always)]
@@ -137,11 +145,13 @@ impl Run {
             return 0;
         }
         clear(&mut scratch.walk.record.header);
+        scratch.began_ns = now_ns();
         prepare(scratch);
         let hash = begin(scratch, start).and_then(|()| {
             repeat(MAX_STEPS, step, scratch);
             self.count(context, scratch, tally)
         });
+        self.0.walking_ns.fetch_add(now_ns().wrapping_sub(scratch.began_ns).min(LONGEST_WALK_NS), SeqCst);
         scratch.is_busy.swap(0, SeqCst);
         hash.unwrap_or(0)
     }

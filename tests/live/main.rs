@@ -1,11 +1,15 @@
 //! Live tests: the release binary, as root, on real JVMs. A JDK that is missing fails its tests.
 
+mod budget;
 mod command_line;
 mod counts;
+mod memory;
 mod safety;
 mod sampling;
+mod slow;
 mod times;
 mod tomcat;
+mod waits;
 
 use anyhow::Result;
 use jvmprobe_tests::{Jdk, Report};
@@ -32,9 +36,19 @@ macro_rules! cases {
 use cases;
 
 fn main() {
-    let cases =
-        [counts::CASES, times::CASES, sampling::CASES, safety::CASES, tomcat::CASES, command_line::CASES]
-            .concat();
+    let cases = [
+        counts::CASES,
+        times::CASES,
+        waits::CASES,
+        memory::CASES,
+        slow::CASES,
+        budget::CASES,
+        sampling::CASES,
+        safety::CASES,
+        tomcat::CASES,
+        command_line::CASES,
+    ]
+    .concat();
     let trials = cases.into_iter().flat_map(|(name, versions, test)| {
         versions.iter().map(move |&version| {
             let run = move || {

@@ -171,7 +171,9 @@ impl Tracer {
     }
 
     pub fn attach(pid: u32, options: &[&str]) -> Result<Self> {
-        Self::start(Self::command(options).args(["--pid", &pid.to_string()]))
+        // Known counts need every probe to stay.
+        let unlimited = ["--budget", "off"].into_iter().filter(|_| !options.contains(&"--budget"));
+        Self::start(Self::command(options).args(unlimited).args(["--pid", &pid.to_string()]))
     }
 
     pub fn launch(options: &[&str], java: &Command) -> Result<Self> {

@@ -310,7 +310,11 @@ impl Walk {
             ..=3 => None,
             guess if guess < 4 + SCANNED_SLOTS => {
                 let slot = sp.wrapping_add(u64::from(guess - 4) * 8);
-                memory.read(slot).map(|pc| Cursor { sp: slot.wrapping_add(8), pc, fp })
+                let word = memory.read(slot).unwrap_or(0);
+                if self.natives == 1 && self.relink(layout, memory, slot, word).is_some() {
+                    return Ok(());
+                }
+                Some(Cursor { sp: slot.wrapping_add(8), pc: word, fp })
             }
             _ => return Err(if self.natives > 0 { outcome::NO_ANCHOR } else { outcome::TOP_FRAME }),
         };
@@ -318,6 +322,19 @@ impl Walk {
             self.try_guess(caller);
         }
         Ok(())
+    }
+}
+
+impl Walk {
+    /// glibc uses rbp for other things, but saves its caller's on the stack. Goes on from `word` if it is that.
+    #[inline(always)]
+    fn relink(&mut self, layout: &Layout, memory: &impl Memory, slot: u64, word: u64) -> Option<()> {
+        let is_near = |upper: u64, lower: u64| upper.wrapping_sub(lower).wrapping_sub(1) < STUB_FRAME_BYTES;
+        let caller = below(memory, Some(word).filter(|&word| is_near(word, slot))?.wrapping_add(16))?;
+        let is_native =
+            !layout.is_generated(caller.pc) && !self.is_on_stack(caller.pc, slot) && caller.pc >> 32 != 0;
+        (is_native && is_near(caller.fp, word))
+            .then(|| (self.at, self.phase, self.unproved) = (caller, phase::NATIVE, 0))
     }
 }
 

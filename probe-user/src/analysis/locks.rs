@@ -20,8 +20,7 @@ impl Waited {
 }
 
 pub struct Waits<'a> {
-    /// The first frames outside the JDK.
-    pub waiter: Option<MethodId>,
+    /// The first frame outside the JDK.
     pub holder: Option<MethodId>,
     pub all: Waited,
     /// The stacks that most of the time was spent at.
@@ -37,7 +36,7 @@ fn sum(profile: &Profile, is_wanted: impl Fn(State) -> bool) -> Vec<Waits<'_>> {
         groups.entry((waiter, holder, state, subject)).or_default().push(wait);
     }
     let mut sums: Vec<_> = (groups.into_iter())
-        .map(|((waiter, holder, ..), waits)| {
+        .map(|((_, holder, ..), waits)| {
             let (mut all, mut by_thread) = (Waited::default(), BTreeMap::<_, Waited>::new());
             let mut by_stacks = BTreeMap::<_, f64>::new();
             let stacks = |wait: &Wait| (wait.activity.stack, wait.activity.holder_stack);
@@ -47,7 +46,7 @@ fn sum(profile: &Profile, is_wanted: impl Fn(State) -> bool) -> Vec<Waits<'_>> {
                 *by_stacks.entry(stacks(wait)).or_default() += wait.ns;
             }
             let typical = waits.iter().max_by_key(|wait| (by_stacks[&stacks(wait)] as u64, wait.ns as u64));
-            Waits { waiter, holder, all, typical: &typical.unwrap_or(&waits[0]).activity, by_thread }
+            Waits { holder, all, typical: &typical.unwrap_or(&waits[0]).activity, by_thread }
         })
         .collect();
     sums.sort_by(|a, b| b.all.ns.total_cmp(&a.all.ns));

@@ -135,7 +135,9 @@ impl<'a> Analysis<'a> {
                 let edge = &mut analysis.edges[id];
                 edge.calls = edge.calls.map(|calls| calls.saturating_add(context.calls));
                 edge.exact &= !parent.is_some_and(|parent| {
-                    parent.repaired || profile.bridges.contains(&(parent.method, context.method))
+                    parent.repaired
+                        || profile.methods[parent.method as usize].partial
+                        || profile.bridges.contains(&(parent.method, context.method))
                 });
                 if open(&mut open_edges[id]) {
                     edge.total += totals[index];

@@ -54,7 +54,7 @@ pub fn family_tree(profile: &Profile) -> Vec<Brood> {
     let mut brood_of = FxHashMap::<ThreadId, usize>::default();
     for (id, thread) in (0..).zip(&profile.threads) {
         let Some(parent) = thread.parent else { continue };
-        let mut add = |broods: &mut Vec<Brood>, to: usize| {
+        let add = |broods: &mut Vec<Brood>, to: usize| {
             broods.push(Brood::default());
             let new = broods.len() - 1;
             broods[to].children.push(new);

@@ -2,18 +2,19 @@
 
 use super::native::Natives;
 use crate::{
-    hotspot::{Jvm, Lines, MethodName},
+    hotspot::{Jvm, Lines, MethodName, Scope},
     model::{Kind, Method},
     target::Target,
 };
 use probe_common::walk::{CONST_METHOD_BYTES, Frame, Layout, kind};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::rc::Rc;
 
 /// When a cache has this many entries, it starts again.
 const MAX_CACHED: usize = 100_000;
 /// Bounds our memory against a JVM that makes up names without end.
 const MAX_NAME_BYTES: usize = 64 << 20;
+const MAX_COMPILATIONS: usize = 1000;
 const RECORD_BYTES: usize = 400;
 
 /// An index into the methods that have been seen in stacks.
@@ -43,6 +44,8 @@ pub struct Frames {
     /// By a `Method*` and the compile id of code that keeps it alive.
     inlined: FxHashMap<(u64, u32), Rc<JavaMethod>>,
     natives: Natives,
+    /// The first that were seen, by address and compile id.
+    compilations: FxHashSet<(u64, u32)>,
     /// Stands for code that was freed before it could be named.
     pub gone: Seen,
 }
@@ -66,6 +69,7 @@ impl Default for Frames {
             inlined,
             name_bytes: 0,
             natives: Natives::new(),
+            compilations: FxHashSet::default(),
             gone: 0,
         };
         this.gone = this.marker("[code that was freed before it could be named]");
@@ -109,7 +113,12 @@ impl Frames {
                 let java = self.java_method(jvm, layout, frame.address, frame.check)?;
                 return Some(vec![Named { method: java.method, line: java.lines.at(frame.offset()) }]);
             }
-            kind::COMPILED => return self.compiled(jvm, layout, frame),
+            kind::COMPILED => {
+                if self.compilations.len() < MAX_COMPILATIONS {
+                    self.compilations.insert((frame.address, frame.check));
+                }
+                return self.compiled(jvm, layout, frame, jvm.scopes_at(frame.address, frame.offset())?);
+            }
             kind::KERNEL => self.natives.in_kernel(frame.address),
             kind::NATIVE => self.natives.in_library(target, frame.address)?,
             _ if jvm.is_return_barrier(frame.address.wrapping_add(frame.offset().into())) => Method {
@@ -127,9 +136,32 @@ impl Frames {
         Some(vec![Named { method: self.intern(other, 0), line: None }])
     }
 
-    fn compiled(&mut self, jvm: &Jvm, layout: &Layout, frame: Frame) -> Option<Vec<Named>> {
+    /// A compiled frame that is letting go of a monitor.
+    pub fn unlocking(&mut self, jvm: &Jvm, layout: &Layout, frame: Frame) -> Vec<Named> {
+        let named = jvm
+            .scopes_at_unlock(frame.address, frame.offset())
+            .and_then(|scopes| self.compiled(jvm, layout, frame, scopes));
+        named.unwrap_or(vec![Named { method: self.gone, line: None }])
+    }
+
+    /// The methods that are inlined anywhere in the compiled code that was seen.
+    pub fn inlined_methods(&self, jvm: &Jvm) -> FxHashSet<MethodName> {
+        let live = self.compilations.iter().filter(|&&(nmethod, id)| jvm.holds(nmethod, id));
+        let chains = live.flat_map(|&(nmethod, _)| jvm.all_scopes(nmethod));
+        let methods: FxHashSet<_> =
+            chains.flat_map(|chain| chain.into_iter().skip(1)).map(|scope| scope.method).collect();
+        methods.into_iter().filter_map(|method| Some(jvm.method_at(method)?.name)).collect()
+    }
+
+    fn compiled(
+        &mut self,
+        jvm: &Jvm,
+        layout: &Layout,
+        frame: Frame,
+        scopes: Vec<Scope>,
+    ) -> Option<Vec<Named>> {
         let (mut named, mut found) = (Vec::new(), Vec::new());
-        for scope in jvm.scopes_at(frame.address, frame.offset())? {
+        for scope in scopes {
             let key = (scope.method, frame.check);
             let java = self.inlined.get(&key).cloned().or_else(|| {
                 let check = layout.identify(&jvm.memory, scope.method, &mut [0; CONST_METHOD_BYTES])?.check;

@@ -29,7 +29,8 @@ pub struct Said {
     /// By cell of the histograms.
     timed_calls: Vec<u64>,
     end_ns: u64,
-    pub loader_ns: u64,
+    loader_ns: u64,
+    walking_ns: u64,
 }
 
 impl Capture<'_> {
@@ -58,6 +59,16 @@ impl Capture<'_> {
         chunk.definitions.nodes = self.nodes.definitions();
         self.define_methods(&mut chunk, ended_ns.is_some());
         self.add_losses(&mut chunk);
+        let figures = &mut chunk.figures;
+        figures.end_ns = ended_ns.unwrap_or_else(|| clock_ns(ClockId::Monotonic)) - self.started_ns;
+        figures.start_ns = replace(&mut self.said.end_ns, figures.end_ns);
+        if ended_ns.is_none() {
+            figures.loader_ns = self.loader_time();
+        }
+        let walking_ns = self.kernel.control().walking_ns.load(SeqCst);
+        figures.unsampled_probes_ns = walking_ns - replace(&mut self.said.walking_ns, walking_ns);
+        figures.lost.retain(|&(_, count)| count > 0);
+        self.mind_budget(&mut chunk, ended_ns.is_some());
         if let Some(weave) = &self.weave {
             weave.describe(&mut self.run);
         }
@@ -66,13 +77,6 @@ impl Capture<'_> {
             chunk.definitions.run.clone_from(&self.said.run);
         }
 
-        let figures = &mut chunk.figures;
-        figures.end_ns = ended_ns.unwrap_or_else(|| clock_ns(ClockId::Monotonic)) - self.started_ns;
-        figures.start_ns = replace(&mut self.said.end_ns, figures.end_ns);
-        if ended_ns.is_none() {
-            figures.loader_ns = self.loader_time();
-        }
-        figures.lost.retain(|&(_, count)| count > 0);
         chunk
     }
 

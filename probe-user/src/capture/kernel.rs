@@ -179,8 +179,13 @@ impl Kernel {
     }
 
     /// The maps that the JVM shares.
-    pub fn tree_maps(&self) -> [BorrowedFd<'_>; 3] {
-        [self.nodes.descriptor(), self.details.descriptor(), self.slots.descriptor()]
+    pub fn tree_maps(&self) -> [BorrowedFd<'_>; 4] {
+        [
+            self.nodes.descriptor(),
+            self.details.descriptor(),
+            self.slots.descriptor(),
+            self.histograms.descriptor(),
+        ]
     }
 
     /// Takes what the programs have sent since the last time, and tells whether that was much.

@@ -1,7 +1,9 @@
 //! Runs the plan against a live JVM, and turns what it gathers into [`Chunk`]s.
 
 mod btf;
+mod budget;
 mod events;
+mod extras;
 mod frames;
 mod harvest;
 mod helper;
@@ -27,17 +29,18 @@ pub use helper::{Helper, LIBRARY as HELPER_LIBRARY};
 
 use crate::{
     hotspot::Jvm,
-    model::{self, Activity, Chunk, Lost, Precision, Run, Source, ThreadId, Wait},
+    model::{self, Activity, Chunk, Lost, Run, Source, ThreadId, Wait},
     plan::{self, Plan},
     target::{Target, attach},
 };
 use anyhow::{Context, Result, bail, ensure};
+use budget::Budget;
 use harvest::Said;
 use kernel::Kernel;
 use nodes::Nodes;
 use probe_common::{
     events::Event,
-    protocol::{Command, Purpose},
+    protocol::{Command, Extras, Purpose},
 };
 use rustix::time::{ClockId, clock_gettime};
 use slow::Moments;
@@ -54,6 +57,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const SHORT_POLL_INTERVAL: Duration = Duration::from_millis(20);
 const CHUNK_NS: u64 = 1_000_000_000;
 
+const PROBES_ARE_SLOW: &str = "HotSpot's method probes cost microseconds a call. --trace PATTERN, on a JVM without \
+    their flag, costs nanoseconds.";
 const APPROXIMATE: &str = "Time among inlined methods is approximate: this JVM records them only at safepoints. Start it \
                            with -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints for the exact split.";
 
@@ -63,6 +68,11 @@ pub struct Capture<'a> {
     plan: Plan,
     kernel: Kernel,
     helper: Option<Helper>,
+    /// False if it is only there to hold the JVM at its exit.
+    is_helper_serving: bool,
+    budget: Option<Budget>,
+    /// The class of each object, by its id less one.
+    object_classes: Vec<String>,
     /// Each is present for its own source.
     usdt: Option<Usdt>,
     weave: Option<Weave>,
@@ -108,12 +118,20 @@ impl<'a> Capture<'a> {
             command.remove(1);
         }
         let about = model::Jvm { pid: target.pid, version: jvm.version(), command, was_started };
+        let budget = plan.budget(was_started);
+        let left_out = if budget.is_some() && !was_started {
+            budget::scout(target, &plan.request)?
+        } else {
+            Default::default()
+        };
+        let extras = Extras { latency: plan.request.latency, objects: plan.request.objects };
         let mut capture = Self {
             kernel: Kernel::attach(target, &jvm, plan)?,
             threads: Threads::new(&target.namespace()?),
             run: Run {
                 source: plan.source,
                 jvm: about,
+                budget,
                 slow: plan.slow_limits(),
                 has_safepoints: plan.safepoints.has(Event::SafepointEnd),
                 has_objects: plan.request.objects,
@@ -124,9 +142,12 @@ impl<'a> Capture<'a> {
             moments: Moments::default(),
             waits: BTreeMap::new(),
             usdt: (plan.source == Source::Usdt).then(|| Usdt::new(&plan.method_sites)),
-            weave: (plan.source == Source::Weave).then(|| Weave::new(plan.request.selection.clone())),
+            weave: (plan.source == Source::Weave).then(|| Weave::new(plan.request.selection.clone(), extras)),
             walked: Walked::default(),
             helper: None,
+            is_helper_serving: false,
+            budget: budget.map(Budget::new),
+            object_classes: Vec::new(),
             nodes: Nodes::default(),
             chunk: Chunk::default(),
             said: Said::default(),
@@ -137,6 +158,7 @@ impl<'a> Capture<'a> {
             target,
             jvm,
         };
+        capture.weave.iter().for_each(|weave| weave.weaver().left_out.clone_from(&left_out));
         capture.walked.keeps_samples = plan.request.slow.is_some();
         match plan.source {
             Source::Sample => capture.start_sampling(plan, waiting)?,
@@ -150,13 +172,36 @@ impl<'a> Capture<'a> {
 
     fn start_sampling(&mut self, plan: &Plan, waiting: Option<Helper>) -> Result<()> {
         if waiting.is_some() {
-            self.open_helper(plan, waiting, Purpose::Holding)?;
+            self.open_helper(
+                plan,
+                waiting,
+                if self.wants_sampler() { Purpose::Describing } else { Purpose::Holding },
+            )?;
         } else {
             self.prepare_walker()?;
             self.run.is_approximate = !self.jvm.is_on(plan::DEBUG_INFO);
             self.run.notes.extend(self.run.is_approximate.then(|| APPROXIMATE.into()));
+            if self.wants_sampler() {
+                // There is another way to sample allocations.
+                let _ = self
+                    .open_helper(plan, None, Purpose::Describing)
+                    .inspect_err(|error| log::debug!("{error:#}"));
+            }
         }
-        self.begin();
+        self.begin_with_jvm()
+    }
+
+    /// The run covers a starting JVM's first instruction, but the helper can do nothing until just before `main`.
+    fn begin_with_jvm(&mut self) -> Result<()> {
+        if self.run.jvm.was_started {
+            self.begin();
+            self.run_up_to_main()?;
+        }
+        self.walked.prepare(&self.jvm, &self.kernel);
+        self.start_allocations()?;
+        if !self.run.jvm.was_started {
+            self.begin();
+        }
         Ok(())
     }
 
@@ -167,9 +212,8 @@ impl<'a> Capture<'a> {
             }
             other => other?,
         }
-        self.walked.prepare(&self.jvm, &self.kernel);
-        self.begin();
-        self.run_up_to_main()
+        self.run.notes.push(PROBES_ARE_SLOW.into());
+        self.begin_with_jvm()
     }
 
     fn start_weaving(&mut self, plan: &Plan, waiting: Option<Helper>) -> Result<()> {
@@ -179,6 +223,7 @@ impl<'a> Capture<'a> {
         if let (Some(weave), Some(helper)) = (&mut self.weave, &self.helper) {
             weave.start(self.target, &self.jvm, &mut self.kernel, helper, self.run.jvm.was_started)?;
         }
+        self.start_allocations()?;
         self.begin();
         Ok(())
     }
@@ -205,12 +250,12 @@ impl<'a> Capture<'a> {
         for &(flag, value) in &plan.flags {
             helper.call::<()>(&Command::SetFlag { address: flag.address, value })?;
         }
-        self.helper = Some(helper);
+        (self.helper, self.is_helper_serving) = (Some(helper), purpose != Purpose::Holding);
         Ok(())
     }
 
     fn run_up_to_main(&self) -> Result<()> {
-        let Some(helper) = self.helper.as_ref().filter(|_| self.run.jvm.was_started) else {
+        let Some(helper) = self.serving_helper().filter(|_| self.run.jvm.was_started) else {
             return Ok(());
         };
         helper.resume().and_then(|()| helper.answer()).context("the JVM ended before it had started")
@@ -238,9 +283,8 @@ impl<'a> Capture<'a> {
         Ok(())
     }
 
-    /// The helper, unless it is only there to hold the JVM at its exit.
     fn serving_helper(&self) -> Option<&Helper> {
-        self.helper.as_ref().filter(|_| self.run.source != Source::Sample)
+        self.helper.as_ref().filter(|_| self.is_helper_serving)
     }
 
     /// What is being traced, to follow the word "Tracing".
@@ -251,7 +295,7 @@ impl<'a> Capture<'a> {
             Some((0, _, 0)) => "0 methods so far".into(),
             Some((methods, classes, 0)) => format!("{methods} methods of {classes} classes"),
             Some((methods, classes, skipped)) => {
-                format!("{methods} methods of {classes} classes ({skipped} skipped)")
+                format!("{methods} methods of {classes} classes ({skipped} left out)")
             }
         }
     }
@@ -273,7 +317,9 @@ impl<'a> Capture<'a> {
     pub fn poll(&mut self) -> Option<Chunk> {
         self.drain();
         let elapsed_ns = clock_ns(ClockId::Monotonic) - self.started_ns;
-        if elapsed_ns < self.harvested_ns + CHUNK_NS {
+        // The budget must not wait a second for its first figures.
+        let is_urgent = self.budget.is_some() && elapsed_ns < CHUNK_NS;
+        if elapsed_ns < self.harvested_ns + if is_urgent { CHUNK_NS / 5 } else { CHUNK_NS } {
             return None;
         }
         self.kernel.timer.vary();
@@ -299,6 +345,7 @@ impl<'a> Capture<'a> {
         {
             self.threads.hear_from_helper(&self.jvm, threads);
         }
+        self.collect_objects();
         if let (Some(usdt), Some(helper)) = (&mut self.usdt, &self.helper) {
             usdt.describe(&self.jvm, helper);
         }

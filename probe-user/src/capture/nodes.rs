@@ -179,6 +179,19 @@ impl Nodes {
         Some(self.share(Meaning::Node(caller), callee, false))
     }
 
+    /// The node's method, and its caller's.
+    pub fn edge(&self, node: NodeIndex) -> (Option<Key>, Key) {
+        let node = self.nodes[node as usize];
+        (
+            node.parent.filter(|_| !node.after_gap).map(|parent| self.nodes[parent as usize].method as Key),
+            node.method as Key,
+        )
+    }
+
+    pub fn edges(&self) -> impl Iterator<Item = (Option<Key>, Key)> {
+        (0..self.nodes.len() as NodeIndex).map(|node| self.edge(node))
+    }
+
     /// Those that are new since the last time.
     pub fn definitions(&mut self) -> Vec<Node> {
         self.nodes[std::mem::replace(&mut self.defined, self.nodes.len())..].to_vec()

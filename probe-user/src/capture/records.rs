@@ -7,7 +7,7 @@ use crate::{
 };
 use probe_common::{
     events::ThreadStarted,
-    kernel::{Sample, StackHeader, Text, Thread, form, tag},
+    kernel::{Sample, StackHeader, Text, Thread, form, purpose, tag},
     tree::Key,
     walk::Frame,
 };
@@ -41,7 +41,8 @@ impl Capture<'_> {
                 let (header, frames) = StackHeader::read_from_prefix(record).ok()?;
                 let frames: Vec<_> =
                     frames.chunks(size_of::<Frame>()).flat_map(Frame::read_from_bytes).collect();
-                let stack = self.walked.name(self.target, &self.jvm, &frames);
+                let stack =
+                    self.walked.name(self.target, &self.jvm, &frames, header.purpose == purpose::UNLOCK);
                 let thread = if header.thread == 0 { 0 } else { self.threads.id(header.thread) };
                 self.walked.absorb(&header, thread, &stack, self.weave.as_ref(), (&self.jvm, &self.kernel));
                 if header.thread != 0 {

@@ -88,7 +88,8 @@ impl Capture<'_> {
         walk.start_at_anchor(&layout, &self.jvm.memory, java_thread)?;
         (0..MAX_STEPS).find(|_| !walk.step(&layout, &self.jvm.memory));
         let header = walk.record.header;
-        let stack = self.walked.name(self.target, &self.jvm, &walk.record.frames[..header.frames as usize]);
+        let stack =
+            self.walked.name(self.target, &self.jvm, &walk.record.frames[..header.frames as usize], false);
         self.walked.event_path(&stack, header.outcome)
     }
 

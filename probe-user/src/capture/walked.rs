@@ -18,7 +18,7 @@ use probe_common::{
     heap::Heap,
     kernel::{StackHeader, Tally, purpose},
     tree::Key,
-    walk::{Frame, Layout, outcome},
+    walk::{Frame, Layout, kind, outcome},
 };
 use rustc_hash::FxHashMap;
 use std::{
@@ -111,8 +111,17 @@ impl Walked {
         stack.split(is_probe).next().unwrap_or_default()
     }
 
-    pub fn name(&mut self, target: &Target, jvm: &Jvm, frames: &[Frame]) -> Vec<Named> {
-        self.frames.name(target, jvm, &self.layout.unwrap_or_default(), frames)
+    pub fn name(&mut self, target: &Target, jvm: &Jvm, frames: &[Frame], is_unlock: bool) -> Vec<Named> {
+        let layout = self.layout.unwrap_or_default();
+        let top = frames.iter().position(|frame| frame.kind() >= kind::COMPILED);
+        let Some(top) = top.filter(|&top| is_unlock && frames[top].kind() == kind::COMPILED) else {
+            return self.frames.name(target, jvm, &layout, frames);
+        };
+        [
+            self.frames.name(target, jvm, &layout, &frames[top + 1..]),
+            self.frames.unlocking(jvm, &layout, frames[top]),
+        ]
+        .concat()
     }
 
     /// A stack has taken a slot.
@@ -134,7 +143,7 @@ impl Walked {
                     jvm.bytes(header.class).map_or("[unknown]".into(), |name| class_label(&name)).into();
                 Meaning::Allocation { thread, class, stack: self.event_path(stack, header.outcome) }
             }
-            purpose::EVENT => Meaning::Nothing,
+            purpose::EVENT | purpose::UNLOCK => Meaning::Nothing,
             _ => self.interpret(header, thread, stack, weave, kernel),
         };
         // The event of a CPU sample has its thread, and the kernel's frames.
@@ -144,7 +153,7 @@ impl Walked {
             let path =
                 self.whole_path(self.before_probes(stack), header.outcome).unwrap_or_else(|start| start);
             self.by_hash.insert(header.hash, path);
-        } else if header.purpose == purpose::EVENT {
+        } else if matches!(header.purpose, purpose::EVENT | purpose::UNLOCK) {
             let path = self.event_path(stack, header.outcome);
             self.by_hash.insert(header.hash, path);
         }

@@ -15,7 +15,7 @@ use crate::{
 use anyhow::Result;
 use probe_common::{
     events::Event,
-    protocol::{Class, ClassId, Command, Layout, Woven},
+    protocol::{Class, ClassId, Command, Extras, Layout, Woven},
     tree::Arena,
 };
 use std::{
@@ -24,7 +24,8 @@ use std::{
 };
 
 pub struct Weave {
-    selection: Selection,
+    pub selection: Selection,
+    extras: Extras,
     weaver: Arc<Mutex<Weaver>>,
     /// What to tell the user at once.
     pub warnings: Vec<String>,
@@ -35,9 +36,9 @@ fn lock(weaver: &Mutex<Weaver>) -> MutexGuard<'_, Weaver> {
 }
 
 impl Weave {
-    pub fn new(selection: Selection) -> Self {
-        let weaver = Arc::new(Mutex::new(Weaver::new(selection.clone())));
-        Self { selection, weaver, warnings: Vec::new() }
+    pub fn new(selection: Selection, extras: Extras) -> Self {
+        let weaver = Arc::new(Mutex::new(Weaver::new(selection.clone(), extras)));
+        Self { selection, extras, weaver, warnings: Vec::new() }
     }
 
     pub fn class_handler(&self) -> impl FnMut(String, &[u8]) -> Option<Woven> + Send + 'static {
@@ -54,8 +55,10 @@ impl Weave {
         helper: &Helper,
         is_starting: bool,
     ) -> Result<()> {
-        let layout: Layout =
-            helper.call_with(&Command::Map { capacity: kernel.trees().capacity() }, &kernel.tree_maps())?;
+        let layout: Layout = helper.call_with(
+            &Command::Map { capacity: kernel.trees().capacity(), extras: self.extras },
+            &kernel.tree_maps(),
+        )?;
         kernel.probe_helper(target, Event::OutermostCall, layout.outermost_call)?;
         let probe = probe_class::generate(layout, &jvm.internals())?;
         self.weaver().use_probe_class(&probe.name);
@@ -162,7 +165,8 @@ impl Weave {
     pub fn describe(&self, run: &mut Run) {
         let mut weaver = self.weaver();
         if std::mem::take(&mut weaver.has_changed) || run.woven.is_none() {
-            (run.woven, run.skipped) = (Some(weaver.woven().count() as u32), weaver.skipped());
+            (run.woven, run.skipped, run.dropped) =
+                (Some(weaver.woven().count() as u32), weaver.skipped(), weaver.dropped());
         }
     }
 }

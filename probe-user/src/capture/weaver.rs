@@ -2,12 +2,12 @@
 
 use crate::{
     hotspot::{MethodName, intrinsics},
-    model::{Method, Skipped},
+    model::{Dropped, Method, Skipped},
     plan::Selection,
-    rewrite::{probe_class, rewrite},
+    rewrite::{Facts, Probe, probe_class, rewrite},
 };
 use probe_common::{
-    protocol::{ClassId, Woven},
+    protocol::{ClassId, Extras, Woven},
     tree::Key,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -18,8 +18,11 @@ const MAX_NAME_BYTES: usize = 128 << 20;
 /// Counted against that limit for each method, beside its names.
 const RECORD_BYTES: usize = 256;
 
-struct Entry {
-    method: Method,
+pub struct Entry {
+    pub method: Method,
+    pub facts: Facts,
+    /// Whether the budget took its probes out, and when; or never let it have any.
+    pub dropped: Option<Option<u64>>,
     /// Why it has no probes.
     skipped: Option<String>,
 }
@@ -29,6 +32,9 @@ pub struct Weaver {
     selection: Selection,
     /// The probe class's internal name.
     probe: String,
+    extras: Extras,
+    /// Those that are too hot to be woven at all.
+    pub left_out: FxHashSet<MethodName>,
     /// Indexed by key, less one.
     entries: Vec<Entry>,
     /// A name has several keys if several loaders define its class.
@@ -44,8 +50,8 @@ pub fn is_off_limits(class: &str) -> bool {
 }
 
 impl Weaver {
-    pub fn new(selection: Selection) -> Self {
-        Self { selection, ..Self::default() }
+    pub fn new(selection: Selection, extras: Extras) -> Self {
+        Self { selection, extras, ..Self::default() }
     }
 
     pub fn use_probe_class(&mut self, name: &str) {
@@ -57,8 +63,13 @@ impl Weaver {
             *self.unreadable.entry("jvmprobe's table of methods is full".into()).or_default() += 1;
             return None;
         }
-        let probe = self.probe.clone();
-        let rewritten = match rewrite(bytes, &probe, |name| self.key_for(name, &loader)) {
+        let (class, extras) = (self.probe.clone(), self.extras);
+
+        let select = |name: &MethodName| {
+            let key = self.key_for(name, &loader)?;
+            Some((key, self.entries[key as usize - 1].dropped.is_none()))
+        };
+        let rewritten = match rewrite(bytes, Probe { class: &class, extras }, select) {
             Ok(rewritten) => rewritten,
             Err(reason) => {
                 *self.unreadable.entry(reason.to_string()).or_default() += 1;
@@ -72,8 +83,9 @@ impl Weaver {
         for (key, outcome) in rewritten.methods {
             let entry = &mut self.entries[key as usize - 1];
             entry.method.source_file.clone_from(&rewritten.source_file);
-            entry.method.line = *outcome.as_ref().unwrap_or(&None);
-            entry.skipped = outcome.err().map(|reason| reason.to_string());
+            entry.skipped = outcome.as_ref().err().map(ToString::to_string);
+            entry.facts = outcome.unwrap_or_default();
+            entry.method.line = entry.facts.line;
         }
         rewritten.woven
     }
@@ -86,6 +98,7 @@ impl Weaver {
         let keys = self.keys.entry(name.clone()).or_default();
         let is_same = |key: &&Key| self.entries[**key as usize - 1].method.loader.as_deref() == Some(loader);
         keys.iter().rfind(is_same).copied().or_else(|| {
+            let dropped = self.left_out.contains(name).then_some(None);
             let MethodName { class, name, descriptor } = name.clone();
             self.name_bytes += RECORD_BYTES + class.len() + name.len() + descriptor.len() + loader.len();
             let method = Method {
@@ -96,7 +109,12 @@ impl Weaver {
                 traced: true,
                 ..Method::default()
             };
-            self.entries.push(Entry { method, skipped: Some("its class could not be read".into()) });
+            self.entries.push(Entry {
+                method,
+                facts: Facts::default(),
+                dropped,
+                skipped: Some("its class could not be read".into()),
+            });
             keys.push(self.entries.len() as Key);
             keys.last().copied()
         })
@@ -121,17 +139,49 @@ impl Weaver {
     pub fn keys(&self, method: &Method) -> Vec<Key> {
         let Method { class, name, descriptor, .. } = method.clone();
         let keys = self.keys.get(&MethodName { class, name, descriptor }).into_iter().flatten();
-        keys.copied().filter(|&key| self.method(key).is_some()).collect()
+        keys.copied()
+            .filter(|&key| {
+                self.entry(key).is_some_and(|entry| entry.skipped.is_none() && entry.dropped.is_none())
+            })
+            .collect()
     }
 
-    /// `None` unless the method has probes.
+    pub fn entry(&self, key: Key) -> Option<&Entry> {
+        self.entries.get(usize::try_from(key).ok()?.checked_sub(1)?)
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = (Key, &Entry)> {
+        (1..).zip(&self.entries)
+    }
+
+    /// `None` unless the method has had probes.
     pub fn method(&self, key: Key) -> Option<&Method> {
-        let entry = self.entries.get(usize::try_from(key).ok()?.checked_sub(1)?)?;
-        entry.skipped.is_none().then_some(&entry.method)
+        self.entry(key)
+            .filter(|entry| entry.skipped.is_none() && entry.dropped != Some(None))
+            .map(|entry| &entry.method)
     }
 
     pub fn woven(&self) -> impl Iterator<Item = &Method> {
-        self.entries.iter().filter(|entry| entry.skipped.is_none()).map(|entry| &entry.method)
+        self.entries().filter_map(|(key, _)| self.method(key))
+    }
+
+    /// The method has no probes from the next time that its class comes by. Returns that class.
+    pub fn drop_method(&mut self, key: Key, at_ns: u64) -> String {
+        let entry = &mut self.entries[key as usize - 1];
+        (entry.dropped, entry.method.partial, self.has_changed) = (Some(Some(at_ns)), true, true);
+        entry.method.class.clone()
+    }
+
+    pub fn dropped(&self) -> Vec<Dropped> {
+        let dropped = |entry: &Entry| {
+            Some(Dropped {
+                at_ns: entry.dropped?,
+                method: entry.method.qualified_name() + &entry.method.descriptor,
+            })
+        };
+        let mut dropped: Vec<_> = self.entries.iter().filter_map(dropped).collect();
+        dropped.sort_by(|a, b| a.method.cmp(&b.method));
+        dropped
     }
 
     pub fn matched(&self) -> impl Iterator<Item = &Method> {
@@ -139,7 +189,7 @@ impl Weaver {
     }
 
     pub fn skipped(&self) -> Vec<Skipped> {
-        let methods = self.entries.iter().filter_map(|Entry { method, skipped }| {
+        let methods = self.entries.iter().filter_map(|Entry { method, skipped, .. }| {
             Some(Skipped { method: method.qualified_name() + &method.descriptor, reason: skipped.clone()? })
         });
         let mut skipped: Vec<_> = methods.collect();

@@ -7,14 +7,17 @@ use probe_common::walk::Memory;
 use std::ops::Range;
 
 const MAX_INLINING: usize = 256;
-/// Three integers of up to five bytes.
-const SCOPE_BYTES: usize = 15;
+/// Six integers of up to five bytes.
+const SCOPE_BYTES: usize = 30;
+const MAX_RECORDS: usize = 20_000;
 
 /// A method that is running at a pc.
+#[derive(Clone, Copy, PartialEq)]
 pub struct Scope {
     pub method: u64,
     /// `None` before its first bytecode.
     pub bytecode_index: Option<u32>,
+    has_monitors: bool,
 }
 
 struct DebugInfo {
@@ -31,22 +34,70 @@ impl Jvm {
     /// Where the JIT recorded nothing, the next pc that has a record stands in.
     pub fn scopes_at(&self, nmethod: u64, offset: u32) -> Option<Vec<Scope>> {
         let method = self.pointer(nmethod, &["nmethod::_method", "CompiledMethod::_method"])?;
-        let mut scopes = Vec::new();
-        if let Some(info) = self.debug_info(nmethod) {
-            let mut next = self.scope_after(&info, nmethod.wrapping_add(offset.into()))?;
-            while next != 0 {
-                let bytes = self.memory.bytes(info.scopes.wrapping_add(next.into()), SCOPE_BYTES)?;
-                let mut stream = self.stream(&bytes);
-                next = stream.unsigned().filter(|_| scopes.len() < MAX_INLINING)?;
-                let index = stream.unsigned()?.checked_sub(1)?;
-                let method = self.memory.pointer(info.metadata.wrapping_add(u64::from(index) * 8))?;
-                scopes.push(Scope { method, bytecode_index: stream.unsigned()?.checked_sub(1) });
+        let scopes = match self.debug_info(nmethod) {
+            Some(info) => {
+                self.chain(&info, self.record_after(&info, nmethod.wrapping_add(offset.into()))?.0)?
             }
-            scopes.reverse();
+            None => Vec::new(),
+        };
+        Some(if scopes.is_empty() {
+            vec![Scope { method, bytecode_index: None, has_monitors: false }]
+        } else {
+            scopes
+        })
+    }
+
+    /// C2 unlocks in a call that has no record, far from the rest of its method. The scopes that lock must tell
+    /// which that is, or as much of it as they agree on.
+    pub fn scopes_at_unlock(&self, nmethod: u64, offset: u32) -> Option<Vec<Scope>> {
+        let nearest = self.scopes_at(nmethod, offset)?;
+        let is_recorded = |info| {
+            self.record_after(&info, nmethod.wrapping_add(offset.into()))
+                .is_some_and(|(_, is_exact)| is_exact)
+        };
+        if self.debug_info(nmethod).is_none_or(is_recorded) {
+            return Some(nearest);
         }
-        if scopes.is_empty() {
-            scopes.push(Scope { method, bytecode_index: None });
+        let locking = self.all_scopes(nmethod).filter_map(|mut chain| {
+            chain.truncate(chain.iter().rposition(|scope| scope.has_monitors)? + 1);
+            Some(chain)
+        });
+        let agreed = locking.reduce(|mut agreed, chain| {
+            agreed.truncate(agreed.iter().zip(&chain).take_while(|(a, b)| a.method == b.method).count());
+            agreed
+        });
+        Some(agreed.unwrap_or(nearest))
+    }
+
+    /// The scopes of each record.
+    pub fn all_scopes(&self, nmethod: u64) -> impl Iterator<Item = Vec<Scope>> {
+        let size = self.structs.size("PcDesc").unwrap_or(0).max(1) as usize;
+        self.debug_info(nmethod).into_iter().flat_map(move |info| {
+            let records = info.pcs.clone().step_by(size).take(MAX_RECORDS);
+            records.filter_map(move |record| {
+                self.chain(&info, self.field(record, &["PcDesc::_scope_decode_offset"])?)
+            })
+        })
+    }
+
+    /// Outermost first, from the offset of the innermost.
+    fn chain(&self, info: &DebugInfo, mut next: u32) -> Option<Vec<Scope>> {
+        let mut scopes = Vec::new();
+        while next != 0 {
+            let bytes = self.memory.bytes(info.scopes.wrapping_add(next.into()), SCOPE_BYTES)?;
+            let mut stream = self.stream(&bytes);
+            let [caller, method, index, _locals, _operands, monitors] =
+                std::array::from_fn(|_| stream.unsigned());
+            next = caller.filter(|_| scopes.len() < MAX_INLINING)?;
+            let method =
+                self.memory.pointer(info.metadata.wrapping_add(u64::from(method?.checked_sub(1)?) * 8))?;
+            scopes.push(Scope {
+                method,
+                bytecode_index: index?.checked_sub(1),
+                has_monitors: monitors? != 0,
+            });
         }
+        scopes.reverse();
         Some(scopes)
     }
 
@@ -102,8 +153,8 @@ impl Jvm {
         })
     }
 
-    /// The innermost scope of the first record at or after `pc`; 0 if there is none.
-    fn scope_after(&self, info: &DebugInfo, pc: u64) -> Option<u32> {
+    /// The innermost scope of the first record at or after `pc`; 0 if there is none. And whether it is at `pc`.
+    fn record_after(&self, info: &DebugInfo, pc: u64) -> Option<(u32, bool)> {
         let size = self.structs.size("PcDesc")?;
         let count = info.pcs.end.saturating_sub(info.pcs.start).checked_div(size)?;
         let record = |index: u64| info.pcs.start + index * size;
@@ -117,7 +168,11 @@ impl Jvm {
                 high = middle
             }
         }
-        if low == count { Some(0) } else { self.field(record(low), &["PcDesc::_scope_decode_offset"]) }
+        if low == count {
+            return Some((0, false));
+        }
+        let is_exact = self.field(record(low), &["PcDesc::_pc_offset"]) == Some(wanted);
+        Some((self.field(record(low), &["PcDesc::_scope_decode_offset"])?, is_exact))
     }
 
     pub(super) fn stream<'a>(&self, bytes: &'a [u8]) -> Stream<'a> {

@@ -15,6 +15,7 @@ mod usdt;
 #[cfg(test)]
 mod walk_tests;
 
+pub use code::Scope;
 pub use flags::Flag;
 pub use library::Site;
 pub use metadata::{Lines, MethodName, class_label, decode};
@@ -103,6 +104,11 @@ impl Jvm {
 
     fn has_modules(&self) -> bool {
         self.library.exports("JVM_DefineModule").is_ok_and(|found| !found.is_empty())
+    }
+
+    /// JDK 11 brought the sampler of JVMTI, and 8 is the only older one that is supported.
+    pub fn has_allocation_sampler(&self) -> bool {
+        self.has_modules()
     }
 
     pub fn has_method_probes_on(&self) -> bool {

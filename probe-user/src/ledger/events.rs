@@ -69,7 +69,12 @@ impl Events {
         for ObjectCall { caller, callee, caller_object, callee_object, calls } in
             figures.object_calls.drain(..)
         {
-            grow(self.object_calls.entry((caller, callee, caller_object, callee_object)).or_default(), calls);
+            let pair = (caller, callee, caller_object, callee_object);
+            if self.object_calls.len() < MAX_ENTRIES || self.object_calls.contains_key(&pair) {
+                grow(self.object_calls.entry(pair).or_default(), calls);
+            } else {
+                figures.lost.push((Lost::ObjectCalls, calls));
+            }
         }
         for call in figures.slow_calls.drain(..) {
             self.keep(call, slow.map_or(0, |limits| limits.kept as usize));

@@ -71,6 +71,12 @@ impl Plan {
         }
         let usual_rate = match source {
             Source::Sample => 100,
+            // Samples alone would use up a small budget.
+            Source::Weave
+                if request.budget.is_some_and(|budget| budget.0.is_some_and(|share| share < 0.03)) =>
+            {
+                100
+            }
             Source::Weave => 500,
             // Nearly all of these samples land in the probes, so more are needed.
             Source::Usdt => 2000,
@@ -89,6 +95,21 @@ impl Plan {
         })
     }
 
+    /// Stacks alone, whatever else `request` asks for.
+    pub fn sampling(request: &Request, rate: u32) -> Self {
+        let request = Request { slow: None, latency: false, alloc: false, objects: false, ..request.clone() };
+        let (method_sites, safepoints, exact_allocation_sites, flags) = Default::default();
+        Self {
+            source: Source::Sample,
+            request,
+            method_sites,
+            safepoints,
+            exact_allocation_sites,
+            rate,
+            flags,
+        }
+    }
+
     pub fn slow_limits(&self) -> Option<SlowLimits> {
         self.request.slow.map(|threshold| SlowLimits {
             threshold_ns: threshold.as_nanos().try_into().unwrap_or(u64::MAX),
@@ -101,6 +122,6 @@ impl Plan {
     /// Whoever starts a JVM under jvmprobe, or with method probes, has chosen the cost.
     pub fn budget(&self, was_started: bool) -> Option<f64> {
         let default = Budget((!was_started).then_some(DEFAULT_BUDGET));
-        self.request.budget.unwrap_or(default).0.filter(|_| self.source != Source::Usdt)
+        self.request.budget.unwrap_or(default).0.filter(|_| self.source == Source::Weave)
     }
 }

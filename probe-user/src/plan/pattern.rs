@@ -151,6 +151,16 @@ impl Selection {
         self.include.iter().any(matches) && !self.exclude.iter().any(matches)
     }
 
+    /// Whether a pattern spells out this very method, with no wildcard.
+    pub fn names(&self, method: &str) -> bool {
+        let spells = |pattern: &Pattern| {
+            let name = pattern.dotted.trim_start_matches("*.");
+            !pattern.typed.contains('*')
+                && method.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+        };
+        self.include.iter().any(|pattern| spells(pattern) && pattern.matches(method))
+    }
+
     /// Whether the class is selected, apart from single methods that are excluded.
     pub fn selects_class(&self, class: &str) -> bool {
         self.selects(&format!("{class}.{ANY_METHOD}"))
@@ -227,6 +237,15 @@ mod tests {
         for pattern in ["", " ", r"com\.acme\..*", ".*Shop", "com.acme..*", "Shop.buy(int)", "a|b"] {
             assert!(pattern.parse::<Pattern>().is_err(), "{pattern}");
         }
+    }
+
+    #[test]
+    fn only_a_method_that_is_spelt_out_is_named() {
+        let names = |pattern: &str| {
+            Selection { include: vec![pattern.parse().unwrap()], exclude: vec![] }.names("a.Shop.buy")
+        };
+        assert!(["a.Shop.buy", "Shop::buy", "#buy", "buy"].map(names) == [true; 4]);
+        assert!(["a.Shop", "Shop", "a.*", "*.buy", "Shop.bu*", "hop.buy"].map(names) == [false; 6]);
     }
 
     #[test]

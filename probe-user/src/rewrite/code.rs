@@ -1,10 +1,13 @@
 //! A method's Code attribute, with every position as a byte offset.
 
 use super::{
-    Skip,
+    Facts, Skip,
     class_file::{Attribute, ClassFile, attribute, list},
+    signature,
 };
-use ristretto_classfile::{attributes::Instruction, byte_reader::ByteReader};
+use crate::hotspot::decode;
+use ristretto_classfile::{Constant, attributes::Instruction, byte_reader::ByteReader};
+use std::collections::BTreeSet;
 
 pub struct Code<'a> {
     pub max_stack: u16,
@@ -60,13 +63,39 @@ impl<'a> Code<'a> {
         })
     }
 
-    pub fn first_line(&self, class: &ClassFile<'_>) -> Option<u32> {
+    pub fn facts(&self, class: &ClassFile<'_>) -> Facts {
+        Facts { line: self.first_line(class), length: self.length, calls: self.calls(class) }
+    }
+
+    fn first_line(&self, class: &ClassFile<'_>) -> Option<u32> {
         let table = class.attribute(&self.attributes, "LineNumberTable")?;
         list(&mut ByteReader::new(table.bytes), words::<2>)
             .ok()?
             .into_iter()
             .min()
             .map(|[_, line]| line.into())
+    }
+
+    /// The signatures of the methods that it names, sorted.
+    fn calls(&self, class: &ClassFile<'_>) -> Vec<u32> {
+        use Instruction::{Invokeinterface, Invokespecial, Invokestatic, Invokevirtual};
+        let callee = |(_, instruction): &(u16, Instruction)| {
+            let (Invokevirtual(callee)
+            | Invokespecial(callee)
+            | Invokestatic(callee)
+            | Invokeinterface(callee, _)) = instruction
+            else {
+                return None;
+            };
+            let (Constant::MethodRef { name_and_type_index, .. }
+            | Constant::InterfaceMethodRef { name_and_type_index, .. }) = class.pool.get(*callee)?
+            else {
+                return None;
+            };
+            let (&name, &descriptor) = class.pool.try_get_name_and_type(*name_and_type_index).ok()?;
+            Some(signature(&decode(class.text(name).ok()?), &decode(class.text(descriptor).ok()?)))
+        };
+        self.instructions.iter().filter_map(callee).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     /// Each jump, as its own position and its target.

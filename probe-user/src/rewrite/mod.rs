@@ -17,7 +17,7 @@ use class_file::{ClassFile, Method};
 use code::Code;
 use pool::Pool;
 use probe_common::{
-    protocol::{Constructor, Woven},
+    protocol::{Constructor, Extras, Woven},
     tree::Key,
 };
 
@@ -50,35 +50,64 @@ impl From<ristretto_classfile::Error> for Skip {
     }
 }
 
+/// What woven code calls: the probe class, by its internal name.
+#[derive(Clone, Copy)]
+pub struct Probe<'a> {
+    pub class: &'a str,
+    pub extras: Extras,
+}
+
+/// What the budget needs to know of a woven method.
+#[derive(Clone, Default)]
+pub struct Facts {
+    pub line: Option<u32>,
+    pub length: u16,
+    /// The [`signature`] of each method that it calls.
+    pub calls: Vec<u32>,
+}
+
+/// A hash of a method's name and descriptor, which it shares with those that override it.
+pub fn signature(name: &str, descriptor: &str) -> u32 {
+    std::hash::BuildHasher::hash_one(&rustc_hash::FxBuildHasher, (name, descriptor)) as u32
+}
+
 pub struct Rewritten {
     /// Dotted.
     pub class: String,
     pub source_file: Option<String>,
-    /// Each method that was asked for, with its first line if it was woven.
-    pub methods: Vec<(Key, Result<Option<u32>, Skip>)>,
+    /// Each method that was asked for, with its facts if it was woven.
+    pub methods: Vec<(Key, Result<Facts, Skip>)>,
     /// `None` if no method changed.
     pub woven: Option<Woven>,
 }
 
-/// `select` gives the key of each method that is to be traced. `probe` is the probe class's internal name.
+/// `select` gives the key of each method that is wanted, and whether it is to have probes.
 pub fn rewrite(
     bytes: &[u8],
-    probe: &str,
-    mut select: impl FnMut(&MethodName) -> Option<Key>,
+    probe: Probe<'_>,
+    mut select: impl FnMut(&MethodName) -> Option<(Key, bool)>,
 ) -> Result<Rewritten, Skip> {
     let class = ClassFile::parse(bytes)?;
     let mut pool = Pool::new(&class.pool, probe);
     let (mut methods, mut bodies, mut constructors) = (Vec::new(), Vec::new(), Vec::new());
     for (index, method) in class.methods.iter().enumerate().filter(|(_, method)| !method.is_abstract()) {
         let name = class.name_of(method)?;
-        let Some(key) = select(&name) else { continue };
-        let outcome = weave_method(&class, method, &name, key, &mut pool).map(|(body, line)| {
+        let Some((key, has_probes)) = select(&name) else { continue };
+        if !has_probes {
+            let code = class
+                .attribute(&method.attributes, "Code")
+                .ok_or(Skip::Native)
+                .and_then(|code| Code::parse(code.bytes));
+            methods.push((key, code.map(|code| code.facts(&class))));
+            continue;
+        }
+        let outcome = weave_method(&class, method, &name, key, &mut pool).map(|(body, facts)| {
             if name.name == "<init>" {
                 let signature = format!("{}{}", name.class, name.descriptor);
                 constructors.push(Constructor { key, signature, delegate: body.delegate });
             }
             bodies.push((index, body.attribute));
-            line
+            facts
         });
         methods.push((key, outcome));
     }
@@ -97,7 +126,7 @@ fn weave_method(
     name: &MethodName,
     key: Key,
     pool: &mut Pool<'_>,
-) -> Result<(weave::Body, Option<u32>), Skip> {
+) -> Result<(weave::Body, Facts), Skip> {
     let attribute = class.attribute(&method.attributes, "Code").ok_or(Skip::Native)?;
     if let Some(reason) = intrinsics::untouchable_method(name, &class.annotations(method)?, class.version) {
         return Err(Skip::Untouchable(reason));
@@ -106,5 +135,6 @@ fn weave_method(
     if name.name == "finalize" && name.descriptor == "()V" && code.length == 1 {
         return Err(Skip::EmptyFinalizer);
     }
-    Ok((weave::weave(class, method, &code, key, pool)?, code.first_line(class)))
+
+    Ok((weave::weave(class, method, &code, key, pool)?, code.facts(class)))
 }

@@ -1,19 +1,19 @@
 //! Constants added to the end of a class's pool, each once.
 
-use super::Skip;
+use super::{Probe, Skip};
 use ristretto_classfile::{Constant, ConstantPool, JavaStr, attributes::Instruction};
 use rustc_hash::FxHashMap;
 use std::borrow::Cow;
 
 pub struct Pool<'a> {
-    probe: &'a str,
+    pub probe: Probe<'a>,
     count: usize,
     added: Vec<u8>,
     indices: FxHashMap<Vec<u8>, u16>,
 }
 
 impl<'a> Pool<'a> {
-    pub fn new(original: &ConstantPool<'_>, probe: &'a str) -> Self {
+    pub fn new(original: &ConstantPool<'_>, probe: Probe<'a>) -> Self {
         Self { probe, count: original.len() + 1, added: Vec::new(), indices: FxHashMap::default() }
     }
 
@@ -56,7 +56,7 @@ impl<'a> Pool<'a> {
     }
 
     pub fn call_probe(&mut self, (name, descriptor): (&str, &str)) -> Result<Instruction, Skip> {
-        let class_index = self.class(self.probe.as_bytes())?;
+        let class_index = self.class(self.probe.class.as_bytes())?;
         let (name_index, descriptor_index) = (self.text(name.as_bytes())?, self.text(descriptor.as_bytes())?);
         let name_and_type_index = self.add(&Constant::NameAndType { name_index, descriptor_index })?;
         Ok(Instruction::Invokestatic(self.add(&Constant::MethodRef { class_index, name_and_type_index })?))

@@ -19,7 +19,7 @@ use crate::hotspot::Internals;
 use probe_common::{
     protocol::{
         Layout,
-        probe::{MISS, THROWN, WINDOW},
+        probe::{BEGAN, ENDED, MISS, RECEIVED, THROWN, WINDOW},
     },
     slots::{SLOTS, Slot},
     tree::{BUCKETS, Header, Node, NodeId},
@@ -113,7 +113,9 @@ impl<'a> Generator<'a> {
         self.enter()?;
         self.search()?;
         self.exit()?;
-        for (signature, access) in [(MISS, MethodAccessFlags::PRIVATE), (THROWN, MethodAccessFlags::PUBLIC)] {
+        for signature in [MISS, THROWN, BEGAN, ENDED, RECEIVED] {
+            let access =
+                if signature == MISS { MethodAccessFlags::PRIVATE } else { MethodAccessFlags::PUBLIC };
             self.declare(signature, access | MethodAccessFlags::NATIVE, None, Vec::new())?;
         }
 

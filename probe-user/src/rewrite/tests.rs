@@ -41,9 +41,11 @@ fn class(name: &str, code: Vec<Instruction>, constants: usize) -> Vec<u8> {
     bytes
 }
 
+const PROBE: Probe<'_> = Probe { class: "Probe", extras: Extras { latency: false, objects: false } };
+
 /// The woven method, with jumps as instruction indices.
 fn woven(class: &[u8]) -> Result<Vec<Instruction>, Skip> {
-    let mut rewritten = rewrite(class, "Probe", |_| Some(7))?;
+    let mut rewritten = rewrite(class, PROBE, |_| Some((7, true)))?;
     rewritten.methods.pop().ok_or(Skip::Malformed)?.1?;
     match ClassFile::from_bytes(&rewritten.woven.unwrap().bytes)?.methods.remove(0).attributes.remove(0) {
         Attribute::Code { code, .. } => Ok(code),
@@ -126,7 +128,7 @@ proptest! {
         let mut bytes = assemble(&program);
         let length = bytes.len();
         damage.into_iter().for_each(|(at, byte)| bytes[at % length] = byte);
-        if let Ok(rewritten) = rewrite(&bytes, "Probe", |_| Some(7)) {
+        if let Ok(rewritten) = rewrite(&bytes, PROBE, |_| Some((7, true))) {
             prop_assert_eq!(rewritten.woven.is_some(), rewritten.methods.iter().any(|(_, outcome)| outcome.is_ok()));
         }
     }

@@ -17,7 +17,13 @@ use super::{
     pool::Pool,
     probe_class::{COUNT, DELEGATED, ENTER, EXIT},
 };
-use probe_common::{protocol::probe::THROWN, tree::Key};
+use probe_common::{
+    protocol::{
+        Extras,
+        probe::{BEGAN, ENDED, RECEIVED, THROWN},
+    },
+    tree::Key,
+};
 use ristretto_classfile::{
     Constant,
     attributes::{Instruction, VerificationType as Type},
@@ -82,12 +88,18 @@ pub fn weave(
     let is_constructor = class.text(method.name)? == b"<init>";
     let delegation = is_constructor.then(|| delegation(class, code, &jumps)).transpose()?;
     let inert = inert_instructions(class, method, code, &jumps);
-    let is_leaf =
-        code.length <= MAX_LEAF && !inert.contains(&false) && jumps.iter().all(|(from, to)| from < to);
+    let Extras { latency, objects } = pool.probe.extras;
+    let is_leaf = !(latency || objects)
+        && code.length <= MAX_LEAF
+        && !inert.contains(&false)
+        && jumps.iter().all(|(from, to)| from < to);
     let insertions = if is_leaf {
         Insertions { prologue: vec![pool.push_int(key)?, pool.call_probe(COUNT)?], ..Insertions::default() }
     } else {
-        plan(code, key, delegation.as_ref(), &inert, pool)?
+        let mut insertions = plan(code, key, delegation.as_ref(), &inert, pool)?;
+        let has_this = !method.is_static() && class.text(method.name)? != b"<clinit>";
+        add_extras(&mut insertions, code.max_locals, key, has_this, delegation.as_ref(), pool)?;
+        insertions
     };
 
     // The first pass only finds the new positions, which the second needs for its jumps.
@@ -180,7 +192,6 @@ fn plan(
     pool: &mut Pool<'_>,
 ) -> Result<Insertions, Skip> {
     let token = code.max_locals;
-    let load = |local: u16| u8::try_from(local).map_or(Instruction::Lload_w(local), Instruction::Lload);
     let store = |local: u16| u8::try_from(local).map_or(Instruction::Lstore_w(local), Instruction::Lstore);
     let mut insertions = Insertions {
         prologue: vec![pool.push_int(key)?, pool.call_probe(ENTER)?, store(token)],
@@ -203,6 +214,39 @@ fn plan(
     }
     insertions.guarded.retain(|(range, _)| inert[range.clone()].contains(&false));
     Ok(insertions)
+}
+
+fn load(local: u16) -> Instruction {
+    u8::try_from(local).map_or(Instruction::Lload_w(local), Instruction::Lload)
+}
+
+fn add_extras(
+    insertions: &mut Insertions,
+    token: u16,
+    key: Key,
+    has_this: bool,
+    delegation: Option<&Delegation>,
+    pool: &mut Pool<'_>,
+) -> Result<(), Skip> {
+    if pool.probe.extras.objects {
+        let mut received = |key, object| {
+            Ok::<_, Skip>([load(token), pool.push_int(key)?, object, pool.call_probe(RECEIVED)?])
+        };
+        let counted = received(key, if has_this { Instruction::Aload_0 } else { Instruction::Aconst_null })?;
+        match delegation {
+            // No code may see `this` before `super(...)` has returned.
+            Some(Delegation { index, .. }) => {
+                insertions.prologue.extend(received(0, Instruction::Aconst_null)?);
+                insertions.around.get_or_insert((*index, Vec::new(), Vec::new())).2.extend(counted);
+            }
+            None => insertions.prologue.extend(counted),
+        }
+    }
+    if pool.probe.extras.latency {
+        insertions.prologue.extend([load(token), pool.call_probe(BEGAN)?]);
+        insertions.before_return.splice(..0, [load(token), pool.call_probe(ENDED)?]);
+    }
+    Ok(())
 }
 
 fn emit(bytes: &mut Cursor<Vec<u8>>, instructions: &[Instruction]) -> Result<Range<u16>, Skip> {

@@ -103,6 +103,12 @@ impl Target {
         Ok(Duration::try_from(now)?.saturating_sub(Duration::from_secs_f64(started)))
     }
 
+    /// Of all its threads, to the nearest tick.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        let stat = self.process.stat()?;
+        Ok(Duration::from_secs_f64((stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64))
+    }
+
     pub fn command_line(&self) -> Vec<String> {
         self.process.cmdline().unwrap_or_default()
     }

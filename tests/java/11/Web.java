@@ -13,6 +13,7 @@ import org.apache.tomcat.SimpleInstanceManager;
 public class Web {
     static void addServlets(Context context) {
         serve(context, "/catalog", new CatalogServlet());
+        serve(context, "/moody", new MoodyServlet());
     }
 
     @SuppressWarnings("deprecation")

@@ -1,0 +1,32 @@
+import java.util.Random;
+
+/** Allocates known amounts. The argument is the number of rounds. */
+public class Garbage {
+    /** 40 bytes with a header of 12 or of 16. */
+    static final class Crate { long a, b, c; }
+    static volatile Object sink;
+
+    static void crates(int count) { for (int i = 0; i < count; i++) sink = new Crate(); }
+    /** 16 bytes of header and 1,000 of content, with the padding. */
+    static void bytes() { sink = new byte[997]; }
+    static void longs() { sink = new long[12_498]; }
+
+    public static void main(String[] args) throws Exception {
+        int rounds = Integer.parseInt(args[0]);
+        Random random = new Random(1);
+        crates(1);
+        Stage.play(() -> {
+            Thread thread = new Thread(() -> {
+                for (int i = 0; i < rounds; i++) {
+                    int first = random.nextInt(51);
+                    crates(first);
+                    bytes();
+                    crates(50 - first);
+                    if (i % 100 == 0) longs();
+                }
+            }, "litterer");
+            thread.start();
+            thread.join();
+        });
+    }
+}
