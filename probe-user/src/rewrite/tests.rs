@@ -1,6 +1,7 @@
 //! The rewriter's output is read back by the library's own decoder. The live tests have real JVMs verify it.
 
 use super::{Skip, rewrite};
+use probe_common::protocol::Extras;
 use proptest::prelude::*;
 use ristretto_classfile::{
     ClassFile, ConstantPool, JAVA_5, Method, MethodAccessFlags,
@@ -41,7 +42,8 @@ fn class(name: &str, code: Vec<Instruction>, constants: usize) -> Vec<u8> {
     bytes
 }
 
-const PROBE: Probe<'_> = Probe { class: "Probe", extras: Extras { latency: false, objects: false } };
+const PROBE: super::Probe<'_> =
+    super::Probe { class: "Probe", extras: Extras { latency: false, objects: false } };
 
 /// The woven method, with jumps as instruction indices.
 fn woven(class: &[u8]) -> Result<Vec<Instruction>, Skip> {
