@@ -3,14 +3,14 @@
 use crate::{
     constructors,
     jvmti::{self, jvmti},
-    lock, session,
+    lock, panic_if_asked, session, unlinked,
 };
 use anyhow::Result;
 use jni::{
-    Env,
+    Env, JValue, jni_sig, jni_str,
     objects::{JClass, JObject},
 };
-use probe_common::protocol::{BOOT_LOADER, Class, ClassId, Event, Method, Woven};
+use probe_common::protocol::{BOOT_LOADER, Class, ClassId, Event, Loader, Method, Woven};
 use std::{
     collections::BTreeSet,
     sync::{
@@ -27,14 +27,18 @@ struct Interception {
     /// With slashes, like the names that the JVM passes.
     prefixes: Vec<String>,
     woven: BTreeSet<String>,
+    /// The probe class, and the labels of the loaders that are known to find it.
+    probe: String,
+    seeing: BTreeSet<String>,
 }
 
 static INTERCEPTION: Mutex<Option<Interception>> = Mutex::new(None);
 static LOADERS: AtomicI64 = AtomicI64::new(0);
 
-pub fn intercept(prefixes: Vec<String>) -> Result<()> {
+pub fn intercept(probe: String, prefixes: Vec<String>) -> Result<()> {
     let prefixes = prefixes.iter().map(|prefix| prefix.replace('.', "/")).collect();
-    *lock(&INTERCEPTION) = Some(Interception { prefixes, woven: BTreeSet::new() });
+    *lock(&INTERCEPTION) =
+        Some(Interception { prefixes, woven: BTreeSet::new(), probe, seeing: BTreeSet::new() });
     jvmti()?.notify(jvmti::Event::ClassBytes, true)
 }
 
@@ -51,7 +55,10 @@ pub fn loading(
     if !is_wanted {
         return Ok(None);
     }
-    let event = Event::Class { loader: loader_label(env, loader)?, bytes: bytes.to_vec() };
+    panic_if_asked("class");
+    let label = loader_label(env, loader)?;
+    let sees_probe = loader.is_null() || sees_probe(env, loader, &label);
+    let event = Event::Class { loader: Loader { label, sees_probe }, bytes: bytes.to_vec() };
     let Some(woven) = session::ask::<Option<Woven>>(&event)? else { return Ok(None) };
     // If the run has ended meanwhile, nothing would restore this class.
     Ok(lock(&INTERCEPTION).as_mut().map(|interception| {
@@ -59,6 +66,26 @@ pub fn loading(
         constructors::remember(woven.constructors);
         woven.bytes
     }))
+}
+
+/// Asks the loader what the JVM would ask it at the first woven call, when a refusal would be too late.
+fn sees_probe(env: &mut Env<'_>, loader: &JObject<'_>, label: &str) -> bool {
+    let probe = match lock(&INTERCEPTION).as_ref() {
+        Some(interception) if interception.seeing.contains(label) => return true,
+        Some(interception) => interception.probe.clone(),
+        None => return false,
+    };
+    let found = env.with_local_frame(2, |env| {
+        let (name, signature) = (env.new_string(probe)?, jni_sig!("(Ljava/lang/String;)Ljava/lang/Class;"));
+        let class = env.call_method(loader, jni_str!("loadClass"), signature, &[JValue::Object(&name)])?;
+        anyhow::Ok(!class.l()?.is_null())
+    });
+    env.exception_clear();
+    let is_found = found.unwrap_or(false);
+    if let Some(interception) = lock(&INTERCEPTION).as_mut().filter(|_| is_found) {
+        interception.seeing.insert(label.into());
+    }
+    is_found
 }
 
 /// The loader's class and a serial number. Calls no Java code.
@@ -100,8 +127,18 @@ pub fn describe(env: &mut Env<'_>, names: Vec<String>) -> Result<Vec<Class>> {
     named(env, &names.into_iter().collect())?
         .iter()
         .map(|class| {
-            let methods = jvmti.methods(class).map(|ids| ids.into_iter().filter_map(method).collect());
-            Ok(Class { id: identify(env, class)?, source_file: jvmti.source_file(class), methods })
+            let methods: Option<Vec<_>> =
+                jvmti.methods(class).map(|ids| ids.into_iter().filter_map(method).collect());
+            let method_names = match &methods {
+                Some(methods) => Some(methods.iter().map(|method| method.name.clone()).collect()),
+                None => unlinked::method_names(env, class),
+            };
+            Ok(Class {
+                id: identify(env, class)?,
+                source_file: jvmti.source_file(class),
+                methods,
+                method_names,
+            })
         })
         .collect()
 }

@@ -159,6 +159,11 @@ impl Jvmti {
         Ok(true)
     }
 
+    pub fn is_debug_build(&self) -> bool {
+        let says_so = |name| self.0.get_system_property(name).is_ok_and(|value| value.contains("debug"));
+        says_so("jdk.debug") || says_so("java.vm.version")
+    }
+
     /// The classes that can be retransformed.
     pub fn classes<'a>(&self, env: &Env<'a>) -> Result<Vec<JClass<'a>>> {
         let classes = checked(self.0.get_loaded_classes())?.into_iter();

@@ -13,17 +13,19 @@ mod objects;
 mod probe;
 mod session;
 mod threads;
+mod unlinked;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use jni::sys::{JNI_ERR, JNI_OK, JavaVM, jint};
 use std::{
-    ffi::{CStr, c_char, c_void},
+    ffi::{CStr, OsString, c_char, c_void},
     os::{fd::FromRawFd, unix::net::UnixStream},
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
 };
 
-/// Called for `-agentpath`. The option is the number of an inherited socket.
+/// Called for `-agentpath`. The option is the number of an inherited socket. Without one, the helper only
+/// announces that classes may be retransformed later, so that the JVM can then keep its compiled code.
 ///
 /// # Safety
 /// Only the JVM calls this, with its own `vm` and a C string.
@@ -32,6 +34,9 @@ pub unsafe extern "system" fn Agent_OnLoad(vm: *mut JavaVM, option: *const c_cha
     // SAFETY: as the caller promises.
     unsafe {
         start(vm, option, |option| {
+            if option.is_empty() {
+                return jvmti::Jvmti::open(true).map(drop);
+            }
             // The loader made this descriptor for the helper alone.
             let socket = UnixStream::from_raw_fd(option.parse()?);
             rustix::io::fcntl_setfd(&socket, rustix::io::FdFlags::CLOEXEC)?;
@@ -62,14 +67,14 @@ pub extern "system" fn Agent_OnUnload(_: *mut JavaVM) {
 
 unsafe fn start(vm: *mut JavaVM, option: *const c_char, begin: impl FnOnce(&str) -> Result<()>) -> bool {
     // The hook belongs to this library's copy of std. The JVM's stderr is not ours to write to.
-    std::panic::set_hook(Box::new(|_| {}));
+    std::panic::set_hook(Box::new(|_| session::abandon()));
     guarded(|| {
         // SAFETY: the JVM passes itself, and either null or a C string.
         let option = unsafe {
             jni::JavaVM::from_raw(vm);
             option.as_ref().map(|option| CStr::from_ptr(option))
         };
-        begin(option.context("no option")?.to_str()?)
+        begin(option.unwrap_or_default().to_str()?)
     })
     .is_some()
 }
@@ -77,6 +82,12 @@ unsafe fn start(vm: *mut JavaVM, option: *const c_char, begin: impl FnOnce(&str)
 /// Wraps every entry from the JVM, so that neither an error nor a panic reaches it.
 fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Option<T> {
     catch_unwind(AssertUnwindSafe(work)).ok()?.ok()
+}
+
+/// Lets a test prove that a panic at `place` does no harm, through the environment of the JVM.
+fn panic_if_asked(place: &str) {
+    static ASKED: LazyLock<Option<OsString>> = LazyLock::new(|| std::env::var_os("JVMPROBE_PANIC_AT"));
+    assert!(ASKED.as_deref() != Some(place.as_ref()));
 }
 
 /// Cleaning up must go on after a panic, so poisoning is ignored.

@@ -3,7 +3,7 @@
 use crate::{
     allocations, callers, classes, guarded,
     jvmti::{Event as JvmEvent, Jvmti, jvmti, with_env},
-    lock, memory, objects, probe, threads,
+    lock, memory, objects, panic_if_asked, probe, threads,
 };
 use anyhow::{Context, Result, bail, ensure};
 use jni::{Env, JavaVM, sys};
@@ -21,8 +21,9 @@ use std::{
 
 static BUSY: AtomicBool = AtomicBool::new(false);
 static DYING: AtomicBool = AtomicBool::new(false);
-/// The event socket, and the command socket, which is shut down to end the run.
-static EVENTS: Mutex<Option<(Channel, UnixStream)>> = Mutex::new(None);
+static EVENTS: Mutex<Option<Channel>> = Mutex::new(None);
+/// The command socket, which is shut down to end the run.
+static COMMANDS: Mutex<Option<UnixStream>> = Mutex::new(None);
 /// A run that waits for a starting JVM to be ready.
 static WAITING: Mutex<Option<Session>> = Mutex::new(None);
 
@@ -60,9 +61,9 @@ pub fn start_with_jvm(socket: UnixStream) -> Result<()> {
 pub fn jvm_started(env: &mut Env<'_>) -> Result<()> {
     let mut session = lock(&WAITING).take().context("no run is waiting")?;
     session.commands.send(&Reply::Ok(()), &[])?;
-    match session.serve(Some(env)) {
-        Next::Resume => spawn(session),
-        Next::End => session.close(env).map(drop),
+    match guarded(|| Ok(session.serve(Some(env)))) {
+        Some(Next::Resume) => spawn(session),
+        Some(Next::End) | None => session.close(env).map(drop),
     }
 }
 
@@ -75,13 +76,20 @@ pub fn jvm_dying() -> Result<()> {
     ask::<()>(&Event::Dying).map(drop)
 }
 
+/// Ends the run from any thread. The loader then knows that its counts are incomplete.
+pub fn abandon() {
+    if let Some(commands) = lock(&COMMANDS).as_ref() {
+        let _ = commands.shutdown(Shutdown::Both);
+    }
+}
+
 /// Puts a question to the loader. If it fails to answer in time, the run ends.
 pub fn ask<T: DeserializeOwned>(event: &Event) -> Result<T> {
     let mut events = lock(&EVENTS);
-    let (channel, commands) = events.as_ref().context("the run is over")?;
+    let channel = events.as_ref().context("the run is over")?;
     let answer = channel.send(event, &[]).and_then(|()| channel.receive());
     if answer.is_err() {
-        let _ = commands.shutdown(Shutdown::Both);
+        abandon();
         *events = None;
     }
     Ok(answer?)
@@ -130,6 +138,7 @@ impl Session {
             bail!(refusal);
         }
         let session = Self { commands, flags: Vec::new(), is_open: false };
+        panic_if_asked("attach");
         session.reply(Ok(()))?;
         Ok(session)
     }
@@ -176,7 +185,7 @@ impl Session {
             Command::Install { name, class, prefixes } => self.reply(
                 probe::install(env, &name, &class)
                     .and_then(|()| threads::follow(env))
-                    .and_then(|()| classes::intercept(prefixes)),
+                    .and_then(|()| classes::intercept(name, prefixes)),
             ),
             Command::ListClasses => self.reply(classes::list(env)),
             Command::Describe { names } => self.reply(classes::describe(env, names)),
@@ -184,6 +193,7 @@ impl Session {
                 self.reply(classes::retransform(env, &names.into_iter().collect()))
             }
             Command::Threads { live } => {
+                panic_if_asked("command");
                 callers::close_gates();
                 self.reply(threads::report(env, live))
             }
@@ -196,7 +206,8 @@ impl Session {
         let events = UnixStream::from(descriptors.pop().context("no event socket")?);
         events.set_read_timeout(Some(PATIENCE))?;
         events.set_write_timeout(Some(PATIENCE))?;
-        *lock(&EVENTS) = Some((Channel(events), self.commands.0.try_clone()?));
+        *lock(&EVENTS) = Some(Channel(events));
+        *lock(&COMMANDS) = Some(self.commands.0.try_clone()?);
         if purpose == Purpose::Holding {
             return Ok(());
         }
@@ -230,6 +241,7 @@ impl Drop for Session {
     fn drop(&mut self) {
         self.restore_flags();
         *lock(&EVENTS) = None;
+        *lock(&COMMANDS) = None;
         BUSY.store(false, SeqCst);
     }
 }

@@ -92,12 +92,19 @@ pub type Reply<T> = Result<T, String>;
 pub enum Event {
     /// Answered with an `Option<Woven>`.
     Class {
-        loader: String,
+        loader: Loader,
         #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
     },
     /// The JVM is about to exit. Answered with `()` once the loader no longer needs it.
     Dying,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Loader {
+    pub label: String,
+    /// False for a sandbox that hides even `java.lang` classes. Woven code could not be linked there.
+    pub sees_probe: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -153,6 +160,8 @@ pub struct Class {
     pub source_file: Option<String>,
     /// `None` until the JVM has linked the class.
     pub methods: Option<Vec<Method>>,
+    /// Known before that too, on most JVMs.
+    pub method_names: Option<Vec<String>>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -69,6 +69,8 @@ pub enum Task {
     Top(Top),
     /// Offer metrics to Prometheus, and profiles to Parca or Pyroscope
     Serve(Serve),
+    #[command(flatten)]
+    Inspect(crate::inspect::Command),
     /// Print completions for a shell
     #[command(hide = true)]
     Completions { shell: clap_complete::Shell },

@@ -13,6 +13,7 @@ mod cli;
 mod destination;
 mod diff;
 mod hotspot;
+mod inspect;
 mod ledger;
 mod model;
 mod output;
@@ -59,6 +60,7 @@ async fn perform(options: &Options) -> Result<u8> {
         Some(Task::Diff(options)) => diff::run(options)?,
         Some(Task::Top(options)) => top::run(options).await?,
         Some(Task::Serve(options)) => serve::run(options).await?,
+        Some(Task::Inspect(command)) => return command.run(),
         Some(Task::Completions { shell }) => {
             destination::print(|_, out| clap_complete::Generator::try_generate(shell, &built_command(), out))?
         }

@@ -1,7 +1,7 @@
 //! The loader's end of the two sockets to the helper.
 
 use anyhow::{Context, Result, anyhow};
-use probe_common::protocol::{Channel, Class, Command, Event, Purpose, Reply, Woven};
+use probe_common::protocol::{Channel, Class, Command, Event, Loader, Purpose, Reply, Woven};
 use serde::de::DeserializeOwned;
 use std::{
     cell::Cell,
@@ -43,7 +43,7 @@ impl Helper {
         &mut self,
         purpose: Purpose,
         dying: Arc<Notify>,
-        mut weave: impl FnMut(String, &[u8]) -> Option<Woven> + Send + 'static,
+        mut weave: impl FnMut(Loader, &[u8]) -> Option<Woven> + Send + 'static,
     ) -> Result<()> {
         let (ours, theirs) = UnixStream::pair()?;
         let (hold, released) = mpsc::channel();

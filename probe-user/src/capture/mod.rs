@@ -20,6 +20,7 @@ mod slow;
 mod stacks;
 mod threads;
 mod timer;
+pub mod trial;
 mod usdt;
 mod walked;
 mod weave;
@@ -220,6 +221,7 @@ impl<'a> Capture<'a> {
         self.open_helper(plan, waiting, Purpose::Weaving)?;
         self.run_up_to_main()?;
         self.prepare_walker()?;
+        self.jvm.discard_warning().inspect(|warning| crate::say(warning));
         if let (Some(weave), Some(helper)) = (&mut self.weave, &self.helper) {
             weave.start(self.target, &self.jvm, &mut self.kernel, helper, self.run.jvm.was_started)?;
         }

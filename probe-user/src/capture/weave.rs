@@ -15,7 +15,7 @@ use crate::{
 use anyhow::Result;
 use probe_common::{
     events::Event,
-    protocol::{Class, ClassId, Command, Extras, Layout, Woven},
+    protocol::{Class, ClassId, Command, Extras, Layout, Loader, Woven},
     tree::Arena,
 };
 use std::{
@@ -41,7 +41,7 @@ impl Weave {
         Self { selection, extras, weaver, warnings: Vec::new() }
     }
 
-    pub fn class_handler(&self) -> impl FnMut(String, &[u8]) -> Option<Woven> + Send + 'static {
+    pub fn class_handler(&self) -> impl FnMut(Loader, &[u8]) -> Option<Woven> + Send + 'static {
         let weaver = Arc::clone(&self.weaver);
         move |loader, bytes| lock(&weaver).weave(loader, bytes)
     }
@@ -98,7 +98,7 @@ impl Weave {
         let mut examined = Vec::new();
         for class in helper.describe(unsure)? {
             let methods: Vec<_> = qualified_methods(&class).collect();
-            if class.methods.is_none() || methods.iter().any(|method| self.selection.selects(method)) {
+            if class.method_names.is_none() || methods.iter().any(|method| self.selection.selects(method)) {
                 chosen.insert(class.id.name);
             }
             examined.extend(methods);
@@ -172,5 +172,5 @@ impl Weave {
 }
 
 fn qualified_methods(class: &Class) -> impl Iterator<Item = String> {
-    class.methods.iter().flatten().map(|method| format!("{}.{}", class.id.name, method.name))
+    class.method_names.iter().flatten().map(|name| format!("{}.{name}", class.id.name))
 }

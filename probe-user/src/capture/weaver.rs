@@ -4,10 +4,10 @@ use crate::{
     hotspot::{MethodName, intrinsics},
     model::{Dropped, Method, Skipped},
     plan::Selection,
-    rewrite::{Facts, Probe, probe_class, rewrite},
+    rewrite::{Facts, Probe, Skip, probe_class, rewrite},
 };
 use probe_common::{
-    protocol::{ClassId, Extras, Woven},
+    protocol::{ClassId, Extras, Loader, Woven},
     tree::Key,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -17,6 +17,9 @@ use std::collections::BTreeMap;
 const MAX_NAME_BYTES: usize = 128 << 20;
 /// Counted against that limit for each method, beside its names.
 const RECORD_BYTES: usize = 256;
+
+/// A loader's label and a source file's name are copied into every method of a class.
+const MAX_LABEL_BYTES: usize = 512;
 
 pub struct Entry {
     pub method: Method,
@@ -49,6 +52,11 @@ pub fn is_off_limits(class: &str) -> bool {
     class.starts_with(probe_class::PREFIX) || intrinsics::is_generated(class)
 }
 
+/// Keeps the end, where a loader has its serial number.
+fn shortened(label: String) -> String {
+    label[label.ceil_char_boundary(label.len().saturating_sub(MAX_LABEL_BYTES))..].to_owned()
+}
+
 impl Weaver {
     pub fn new(selection: Selection, extras: Extras) -> Self {
         Self { selection, extras, ..Self::default() }
@@ -58,12 +66,12 @@ impl Weaver {
         self.probe = name.replace('.', "/");
     }
 
-    pub fn weave(&mut self, loader: String, bytes: &[u8]) -> Option<Woven> {
+    pub fn weave(&mut self, Loader { label, sees_probe }: Loader, bytes: &[u8]) -> Option<Woven> {
         if self.name_bytes > MAX_NAME_BYTES {
             *self.unreadable.entry("jvmprobe's table of methods is full".into()).or_default() += 1;
             return None;
         }
-        let (class, extras) = (self.probe.clone(), self.extras);
+        let (class, extras, loader) = (self.probe.clone(), self.extras, shortened(label));
 
         let select = |name: &MethodName| {
             let key = self.key_for(name, &loader)?;
@@ -80,14 +88,17 @@ impl Weaver {
             self.has_changed = true;
             self.seen.insert(ClassId { name: rewritten.class, loader });
         }
+        let source_file = rewritten.source_file.map(shortened);
         for (key, outcome) in rewritten.methods {
+            let outcome = if sees_probe { outcome } else { Err(Skip::Sandboxed) };
             let entry = &mut self.entries[key as usize - 1];
-            entry.method.source_file.clone_from(&rewritten.source_file);
+            entry.method.source_file.clone_from(&source_file);
             entry.skipped = outcome.as_ref().err().map(ToString::to_string);
-            entry.facts = outcome.unwrap_or_default();
+            let old = std::mem::replace(&mut entry.facts, outcome.unwrap_or_default());
+            self.name_bytes += size_of_val(&*entry.facts.calls).saturating_sub(size_of_val(&*old.calls));
             entry.method.line = entry.facts.line;
         }
-        rewritten.woven
+        rewritten.woven.filter(|_| sees_probe)
     }
 
     /// A method keeps its key when its class comes by again, as it does when another agent retransforms it.

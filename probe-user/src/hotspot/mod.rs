@@ -8,6 +8,7 @@ mod library;
 mod locks;
 mod metadata;
 mod probes;
+mod retransformation;
 mod stream;
 mod structs;
 mod threads;
@@ -47,7 +48,7 @@ impl Jvm {
             mappings.iter().find(|mapping| is_libjvm(&mapping.path) && mapping.file_offset == 0)
         else {
             let name = target.status()?.name;
-            bail!("process {} ({name:?}) is not a HotSpot JVM; `pgrep -a java` lists the JVMs", target.pid);
+            bail!("process {} ({name:?}) is not a HotSpot JVM; `jvmprobe list` shows the JVMs", target.pid);
         };
         let library = Library::new(target.open_mapped(mapping)?, mapping.addresses.start);
         let memory = target.memory()?;
@@ -83,7 +84,8 @@ impl Jvm {
         let about = self
             .memory
             .string_at(self.structs.address("Abstract_VM_Version::_s_internal_vm_info_string")?)?;
-        Some(about.split_once("JRE (")?.1.split_once(')')?.0.to_owned())
+        // Zulu puts its own version before the JDK's.
+        Some(about.split_once("), built")?.0.rsplit_once('(')?.1.to_owned())
     }
 
     /// Why an agent cannot be loaded now, if the JVM's options say so.

@@ -21,6 +21,9 @@ use probe_common::{
     tree::Key,
 };
 
+/// The most names and code that one class may unfold into. A few bytes can stand for megabytes of either.
+const MAX_UNFOLDED: usize = 16 << 20;
+
 /// Why a method, or a whole class, is left as it is.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Skip {
@@ -36,6 +39,10 @@ pub enum Skip {
     TooLargeToCompile,
     #[error("probes would stretch a branch past 32 KiB")]
     BranchTooFar,
+    #[error("its class would take more than 16 MiB to rewrite")]
+    ClassTooLarge,
+    #[error("its class loader hides the probes, which are in java.lang")]
+    Sandboxed,
     #[error("its class's constant pool is full")]
     PoolFull,
     #[error("it calls super(...) or this(...) in a way that javac does not")]
@@ -90,8 +97,13 @@ pub fn rewrite(
     let class = ClassFile::parse(bytes)?;
     let mut pool = Pool::new(&class.pool, probe);
     let (mut methods, mut bodies, mut constructors) = (Vec::new(), Vec::new(), Vec::new());
+    let mut unfolded = 0;
     for (index, method) in class.methods.iter().enumerate().filter(|(_, method)| !method.is_abstract()) {
         let name = class.name_of(method)?;
+        unfolded += name.class.len() + name.name.len() + name.descriptor.len();
+        if unfolded > MAX_UNFOLDED {
+            return Err(Skip::ClassTooLarge);
+        }
         let Some((key, has_probes)) = select(&name) else { continue };
         if !has_probes {
             let code = class
@@ -102,6 +114,7 @@ pub fn rewrite(
             continue;
         }
         let outcome = weave_method(&class, method, &name, key, &mut pool).map(|(body, facts)| {
+            unfolded += body.attribute.len() + body.delegate.len();
             if name.name == "<init>" {
                 let signature = format!("{}{}", name.class, name.descriptor);
                 constructors.push(Constructor { key, signature, delegate: body.delegate });

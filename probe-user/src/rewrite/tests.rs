@@ -135,3 +135,21 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_version_from_the_future_is_woven() {
+    let mut bytes = class("m", nops(1), 0);
+    bytes[6..8].copy_from_slice(&200u16.to_be_bytes());
+    assert_eq!(rewrite(&bytes, PROBE, |_| Some((7, true))).unwrap().woven.unwrap().bytes[..8], bytes[..8]);
+}
+
+#[test]
+fn a_small_class_cannot_unfold_without_bound() {
+    // Each of the methods names the same 60 KB.
+    let bytes = class(&"m".repeat(60_000), nops(0), 0);
+    let mut many = ClassFile::from_bytes(&bytes).unwrap();
+    many.methods = vec![many.methods[0].clone(); 1000];
+    let mut bytes = vec![];
+    many.to_bytes(&mut bytes).unwrap();
+    assert_eq!(rewrite(&bytes, PROBE, |_| Some((7, true))).err(), Some(Skip::ClassTooLarge));
+}

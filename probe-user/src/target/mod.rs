@@ -1,28 +1,40 @@
 //! The traced process, as the operating system sees it.
 
 pub mod attach;
+mod c_library;
 pub mod launch;
 mod memory;
+mod privileges;
 
 pub use memory::Memory;
+pub use privileges::require_privileges;
 
-use anyhow::{Context, Result, anyhow, bail};
-use procfs::process::{MMPermissions, MMapPath, Process, Status};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use procfs::{
+    ProcError,
+    process::{MMPermissions, MMapPath, Process, Status},
+};
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
+    fs::OFlags,
     io::Errno,
     process::{Pid, PidfdFlags, pidfd_open},
-    thread::{CapabilitySet, capabilities},
 };
 use std::{
     fs::File,
     ops::Range,
-    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
     time::Duration,
 };
 
 /// The inode of the initial pid namespace, from `include/uapi/linux/nsfs.h`.
 const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
+
+/// Reading a table from a mapped file may take as much memory as the file is long.
+const MAX_FILE_BYTES: u64 = 2 << 30;
 
 pub struct Target {
     pub pid: u32,
@@ -56,20 +68,13 @@ pub struct Task {
     pub name: String,
 }
 
-pub fn require_privileges() -> Result<()> {
-    if !capabilities(None)?.effective.contains(CapabilitySet::SYS_ADMIN) {
-        bail!("loading eBPF programs needs root; run the same command with sudo");
-    }
-    Ok(())
-}
-
 fn innermost(status: &Status) -> u32 {
     status.nspid.as_ref().and_then(|pids| pids.last()).copied().unwrap_or(status.pid) as u32
 }
 
 impl Target {
     pub fn open(pid: u32) -> Result<Self> {
-        let missing = || anyhow!("there is no process {pid}; `pgrep -a java` lists the JVMs");
+        let missing = || anyhow!("there is no process {pid}; `jvmprobe list` shows the JVMs");
         let number = i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or_else(missing)?;
         let process = Process::new(number.as_raw_pid()).map_err(|_| missing())?;
         let owner = process.status().map_err(|_| missing())?.tgid;
@@ -82,9 +87,15 @@ impl Target {
         })?;
         let target = Self { pid, pidfd, process };
         if target.exits_within(Duration::ZERO) {
-            bail!("process {pid} has exited; `pgrep -a java` lists the JVMs");
+            bail!("process {pid} has exited; `jvmprobe list` shows the JVMs");
         }
         Ok(target)
+    }
+
+    /// Every process that can be opened, in order of pid.
+    pub fn all() -> Result<impl Iterator<Item = Self>> {
+        let processes = procfs::process::all_processes().context("cannot read /proc")?;
+        Ok(processes.flatten().flat_map(|process| Self::open(process.pid as u32)))
     }
 
     pub fn exits_within(&self, time: Duration) -> bool {
@@ -115,8 +126,7 @@ impl Target {
 
     /// The files that are mapped, and the vDSO, in order of address.
     pub fn mappings(&self) -> Result<Vec<Mapping>> {
-        let maps =
-            self.process.maps().with_context(|| format!("cannot read the memory map of {}", self.pid))?;
+        let maps = self.process.maps().map_err(|error| self.unreadable("the memory map", error))?;
         let file = |map: procfs::process::MemoryMap| {
             let path = match map.pathname {
                 MMapPath::Path(path) => path.to_string_lossy().trim_end_matches(" (deleted)").to_owned(),
@@ -132,13 +142,27 @@ impl Target {
     /// The very file that is mapped, even if it was replaced since, or lies in a container.
     pub fn open_mapped(&self, mapping: &Mapping) -> Result<File> {
         let name = format!("map_files/{:x}-{:x}", mapping.addresses.start, mapping.addresses.end);
-        self.process.open_relative(name).with_context(|| format!("cannot open {:?}", mapping.path))
+        let path = &mapping.path;
+        // Merely opening a device can have effects, so the kind of file is looked at first.
+        let file = self.process.open_relative_flags(name, OFlags::PATH | OFlags::CLOEXEC);
+        let file = file.map_err(|error| self.unreadable(&format!("{path:?}"), error))?;
+        let about = file.metadata()?;
+        ensure!(
+            about.is_file() && about.len() <= MAX_FILE_BYTES,
+            "{path:?} is not a plain file of at most 2 GiB"
+        );
+        File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+            .with_context(|| format!("cannot open {path:?}"))
     }
 
     pub fn memory(&self) -> Result<Memory> {
-        Ok(Memory::new(
-            self.process.mem().with_context(|| format!("cannot read the memory of {}", self.pid))?,
-        ))
+        Ok(Memory::new(self.process.mem().map_err(|error| self.unreadable("the memory", error))?))
+    }
+
+    fn unreadable(&self, part: &str, error: ProcError) -> anyhow::Error {
+        let is_denied = matches!(error, ProcError::PermissionDenied(_));
+        let lacking = privileges::require(privileges::TO_READ_OTHERS, "that").err().filter(|_| is_denied);
+        lacking.unwrap_or_else(|| error.into()).context(format!("cannot read {part} of process {}", self.pid))
     }
 
     pub fn namespace(&self) -> Result<Namespace> {
@@ -150,6 +174,21 @@ impl Target {
             inner_pid: innermost(&self.status()?),
             is_ours: ours == theirs.ino(),
             we_see_all: ours == INITIAL_PID_NAMESPACE,
+        })
+    }
+
+    /// Whether it has a file system or pids of its own.
+    pub fn is_contained(&self) -> Result<bool> {
+        let root = self.process.open_relative("root")?.metadata()?;
+        let ours = std::fs::metadata("/")?;
+        Ok((root.dev(), root.ino()) != (ours.dev(), ours.ino()) || !self.namespace()?.is_ours)
+    }
+
+    /// Container runtimes name a cgroup after the container's id.
+    pub fn container_id(&self) -> Option<String> {
+        self.process.cgroups().ok()?.into_iter().find_map(|group| {
+            let mut words = group.pathname.rsplit(|letter: char| !letter.is_ascii_hexdigit());
+            words.find(|word| word.len() == 64).map(|id| id[..12].to_owned())
         })
     }
 
