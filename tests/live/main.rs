@@ -1,8 +1,12 @@
 //! Live tests: the release binary, as root, on real JVMs. A JDK that is missing fails its tests.
 
 mod budget;
+mod bytecode;
 mod command_line;
 mod counts;
+mod faults;
+mod hosts;
+mod kernel;
 mod memory;
 mod safety;
 mod sampling;
@@ -45,6 +49,10 @@ fn main() {
         budget::CASES,
         sampling::CASES,
         safety::CASES,
+        bytecode::CASES,
+        faults::CASES,
+        hosts::CASES,
+        kernel::CASES,
         tomcat::CASES,
         command_line::CASES,
     ]

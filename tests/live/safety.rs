@@ -17,8 +17,9 @@ cases! {
     what_cannot_be_attached_gets_no_signal on OLD_AND_NEW,
 }
 
-const NOBODY: u32 = 65_534;
-const COUNTS: [&str; 3] = ["-Xss4m", "Counts", "4000"];
+pub const NOBODY: u32 = 65_534;
+pub const LOG_COMPILATION: [&str; 2] = ["-XX:+PrintCompilation", "-Xbatch"];
+pub const COUNTS: [&str; 3] = ["-Xss4m", "Counts", "4000"];
 
 fn every_method_verifies(jdk: &Jdk) -> Result<()> {
     let java = || {
@@ -60,36 +61,24 @@ fn every_method_verifies(jdk: &Jdk) -> Result<()> {
 }
 
 /// The JIT's log gives the size of each method that it compiles.
-fn the_bytecode_comes_back(jdk: &Jdk) -> Result<()> {
-    let mut jvm = Jvm::start(jdk.java().args(["-XX:+PrintCompilation", "-Xbatch"]).args(COUNTS))?;
-    let size = |jvm: &mut Jvm| {
-        jvm.play().unwrap();
-        let compiled = jvm
-            .0
-            .transcript
-            .iter()
-            .rfind(|line| line.contains("Counts::fibonacci (") && line.ends_with("bytes)"));
-        compiled.unwrap().rsplit('(').next().unwrap().to_owned()
-    };
-    let original = size(&mut jvm);
-    for signal in [Signal::TERM, Signal::KILL] {
-        let mut tracer = Tracer::attach(jvm.0.pid(), &["--trace", "Counts"])?;
-        assert_ne!(size(&mut jvm), original);
-        tracer.0.signal(signal)?;
-        tracer.0.finish()?;
-        while helper_is_running(jvm.0.pid()) {
-            std::thread::sleep(std::time::Duration::from_millis(10));
-        }
-        assert_eq!(size(&mut jvm), original);
-    }
-    Ok(())
+pub fn compiled_size(jvm: &mut Jvm) -> String {
+    jvm.play().unwrap();
+    let is_it = |line: &&String| line.contains("Counts::fibonacci (") && line.ends_with("bytes)");
+    jvm.0.transcript.iter().rfind(is_it).unwrap().rsplit('(').next().unwrap().to_owned()
 }
 
-fn helper_is_running(pid: u32) -> bool {
-    let tasks = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
-    tasks
-        .filter_map(|task| fs::read_to_string(task.path().join("comm")).ok())
-        .any(|name| name == "jvmprobe\n")
+fn the_bytecode_comes_back(jdk: &Jdk) -> Result<()> {
+    let mut jvm = Jvm::start(jdk.java().args(LOG_COMPILATION).args(COUNTS))?;
+    let original = compiled_size(&mut jvm);
+    for signal in [Signal::TERM, Signal::KILL] {
+        let mut tracer = Tracer::attach(jvm.0.pid(), &["--trace", "Counts"])?;
+        assert_ne!(compiled_size(&mut jvm), original);
+        tracer.0.signal(signal)?;
+        tracer.0.finish()?;
+        jvm.wait_until_restored()?;
+        assert_eq!(compiled_size(&mut jvm), original);
+    }
+    Ok(())
 }
 
 fn repeated_runs_leave_nothing(jdk: &Jdk) -> Result<()> {
@@ -98,9 +87,7 @@ fn repeated_runs_leave_nothing(jdk: &Jdk) -> Result<()> {
     let mut footprints = vec![];
     for _ in 0..4 {
         assert_counts(&jvm.trace(&["--trace", "Counts*"])?, 4000);
-        while helper_is_running(pid) {
-            std::thread::sleep(std::time::Duration::from_millis(10));
-        }
+        jvm.wait_until_restored()?;
         let maps = fs::read_to_string(format!("/proc/{pid}/maps"))?;
         assert!(!maps.contains("bpf"));
         let descriptors = fs::read_dir(format!("/proc/{pid}/fd"))?
@@ -114,7 +101,7 @@ fn repeated_runs_leave_nothing(jdk: &Jdk) -> Result<()> {
     jvm.finish().map(drop)
 }
 
-fn refusal(pid: u32) -> Result<String> {
+pub fn refusal(pid: u32) -> Result<String> {
     let mut tracer =
         Running::spawn(&mut Tracer::command(&["--pid", &pid.to_string(), "--trace", "*", "-d", "1s"]))?;
     assert_eq!(tracer.finish()?.code(), Some(1), "{}", tracer.text());

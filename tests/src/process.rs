@@ -8,7 +8,7 @@ use std::{
     io::{BufRead, BufReader, Read, Write},
     process::{Child, Command, ExitStatus, Stdio},
     sync::mpsc::{Receiver, RecvTimeoutError, channel},
-    time::Duration,
+    time::{Duration, Instant},
 };
 use tempfile::TempDir;
 
@@ -122,6 +122,23 @@ impl Jvm {
     pub fn play(&mut self) -> Result<()> {
         self.0.send_line()?;
         self.0.wait_for("done").map(drop)
+    }
+
+    /// Whether the helper has a thread in it, as it does until it has undone a run.
+    fn is_helped(&self) -> bool {
+        let tasks = std::fs::read_dir(format!("/proc/{}/task", self.0.pid())).into_iter().flatten().flatten();
+        tasks
+            .flat_map(|task| std::fs::read_to_string(task.path().join("comm")))
+            .any(|name| name == "jvmprobe\n")
+    }
+
+    pub fn wait_until_restored(&self) -> Result<()> {
+        let started = Instant::now();
+        while self.is_helped() {
+            ensure!(started.elapsed() < PATIENCE, "the helper does not end its run");
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Ok(())
     }
 
     /// Traces one round of work.
