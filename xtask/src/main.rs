@@ -1,6 +1,9 @@
-//! The project's commands: `cargo xtask demo`, `test` and `bench`. Each installs what it lacks.
+//! The project's commands, such as `cargo xtask test`. Each installs what it lacks.
 
 mod bench;
+mod impact;
+mod soak;
+mod vm;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -27,6 +30,15 @@ enum Task {
     },
     /// Measure jvmprobe beside JFR, bpftrace and async-profiler
     Bench(bench::Options),
+    /// Run the live tests on Debian's kernel, under QEMU
+    Vm {
+        /// Run only the tests that have this in their name; `kernel::` is the short set
+        filter: Option<String>,
+    },
+    /// Attach to a loaded Tomcat again and again, and check that it stays as it was
+    Soak(soak::Options),
+    /// Measure what --trace does to a JVM beside counting: pauses, and lost compiled code
+    Impact(impact::Options),
 }
 
 fn main() -> Result<()> {
@@ -34,6 +46,9 @@ fn main() -> Result<()> {
         Task::Demo => demo(),
         Task::Test { filter } => test(filter),
         Task::Bench(options) => bench::run(&options),
+        Task::Vm { filter } => vm::run(filter),
+        Task::Soak(options) => as_root(|| soak::run(&options)),
+        Task::Impact(options) => as_root(|| impact::run(&options)),
     }
 }
 
@@ -47,6 +62,18 @@ fn cargo() -> Command {
 fn build() -> Result<Jdk> {
     run(cargo().args(["build", "--release", "--locked"]))?;
     setup::programs()
+}
+
+/// Builds as the user, and then does `work` as root.
+fn as_root(work: impl FnOnce() -> Result<()>) -> Result<()> {
+    if !setup::is_root() || env::var_os("SUDO_UID").is_none() {
+        build_for_every_jdk()?;
+    }
+    if setup::is_root() {
+        work()
+    } else {
+        run(setup::as_root(env::current_exe()?).args(env::args_os().skip(1)))
+    }
 }
 
 fn demo() -> Result<()> {
@@ -63,14 +90,22 @@ fn demo() -> Result<()> {
     Ok(())
 }
 
-fn test(filter: Option<String>) -> Result<()> {
+fn build_for_every_jdk() -> Result<()> {
     build()?;
     for version in Jdk::VERSIONS {
         setup::jdk(version)?;
     }
-    setup::jdk(21)?.compile(21)?;
+    setup::jdk(21)?.compile(21)
+}
 
-    // Only the test binaries run as root, so that the build's files stay the user's.
+/// Only the test binaries run as root, so that the build's files stay the user's.
+fn test(filter: Option<String>) -> Result<()> {
+    build_tests()?.iter().try_for_each(|(_, binary)| run(setup::as_root(binary).args(&filter)))
+}
+
+/// Returns the name and the path of each test binary.
+fn build_tests() -> Result<Vec<(String, String)>> {
+    build_for_every_jdk()?;
     let packages = ["probe-common", "jvmprobe", "jvmprobe-tests"].map(|package| ["--package", package]);
     let mut build = cargo();
     build
@@ -78,10 +113,9 @@ fn test(filter: Option<String>) -> Result<()> {
         .args(packages.as_flattened());
     let built = build.stderr(Stdio::inherit()).output()?;
     ensure!(built.status.success(), "the tests did not compile");
-    for message in serde_json::Deserializer::from_slice(&built.stdout).into_iter::<Value>().flatten() {
-        if let Some(binary) = message["executable"].as_str().filter(|_| message["profile"]["test"] == true) {
-            run(setup::as_root(binary).args(&filter))?;
-        }
-    }
-    Ok(())
+    let messages = serde_json::Deserializer::from_slice(&built.stdout).into_iter::<Value>().flatten();
+    let binary = |message: Value| {
+        Some((message["target"]["name"].as_str()?.into(), message["executable"].as_str()?.into()))
+    };
+    Ok(messages.filter(|message| message["profile"]["test"] == true).filter_map(binary).collect())
 }

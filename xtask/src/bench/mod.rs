@@ -3,7 +3,7 @@
 mod peers;
 mod sampling;
 mod start_up;
-mod workload;
+pub mod workload;
 
 use anyhow::Result;
 use jvmprobe_tests::setup;
@@ -97,7 +97,7 @@ fn compare(workload: Workload, version: u32, tools: &[Tool], rounds: u32) -> Res
     Ok(medians)
 }
 
-fn median(values: &[f64]) -> f64 {
+pub fn median(values: &[f64]) -> f64 {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
     (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2.0
