@@ -12,11 +12,15 @@ use std::{
 /// Names an eBPF object to embed in place of the one built here.
 const PREBUILT: &str = "JVMPROBE_EBPF_OBJECT";
 
+/// Names the root of the glibc that the helper is linked against. It loads on that version and later ones.
+const HELPER_SYSROOT: &str = "JVMPROBE_HELPER_SYSROOT";
+
 fn main() -> Result<()> {
     for input in ["probe-ebpf", "probe-common", "jvm-helper", "Cargo.toml", "Cargo.lock"] {
         println!("cargo:rerun-if-changed=../{input}");
     }
     println!("cargo:rerun-if-env-changed={PREBUILT}");
+    println!("cargo:rerun-if-env-changed={HELPER_SYSROOT}");
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let target = env::var("TARGET")?;
     ensure!(target == "x86_64-unknown-linux-gnu", "jvmprobe runs on x86-64 Linux with glibc, not {target}");
@@ -36,7 +40,12 @@ fn main() -> Result<()> {
         ebpf::link(&fs::read_to_string(&ir)?, &object)?;
     }
 
-    run(&mut cargo("jvm-helper", "helper", &target, &nested, &[])?)?;
+    let mut helper = cargo("jvm-helper", "helper", &target, &nested, &[])?;
+    if let Ok(root) = env::var(HELPER_SYSROOT) {
+        let flags = [format!("--sysroot={root}"), format!("-B{root}/usr/lib64"), "-Wl,-z,defs".into()];
+        helper.arg("--").args(flags.map(|flag| format!("-Clink-arg={flag}")));
+    }
+    run(&mut helper)?;
     fs::copy(nested.join(target).join("helper/libjvm_helper.so"), out.join("helper.so"))?;
     Ok(())
 }

@@ -3,6 +3,7 @@
 //! The status lies outside the scrolling region, so it cannot garble the output of a JVM that shares the terminal.
 
 use crate::{
+    analysis::slow,
     ledger::Ledger,
     model::{Figures, SlowCall, Source},
     output::units::{self, percent, time},
@@ -85,9 +86,9 @@ fn slow_lines(ledger: &Ledger, calls: &[SlowCall]) -> Vec<String> {
     shown.truncate(SLOW_LINES);
     shown.sort_by_key(|call| call.start_ns);
     let line = |call: &&SlowCall| {
-        let (part, part_ns) = call.times.parts().into_iter().max_by_key(|&(_, ns)| ns).unwrap_or_default();
+        let (part, part_ns) = slow::cause(call.times);
         format!(
-            "slow call at {:.3} s: {} in {} on \"{}\", {} {part}",
+            "slow call at {:.3} s: {} in {} on \"{}\"; {part}: {}",
             call.start_ns as f64 / 1e9,
             time(call.times.wall_ns() as f64),
             ledger.method(call.method).map_or("?".into(), |method| method.qualified_name()),

@@ -13,6 +13,7 @@ mod sampling;
 mod slow;
 mod times;
 mod tomcat;
+mod views;
 mod waits;
 
 use anyhow::Result;
@@ -57,7 +58,7 @@ fn main() {
         command_line::CASES,
     ]
     .concat();
-    let trials = cases.into_iter().flat_map(|(name, versions, test)| {
+    let trials = cases.into_iter().chain(views::cases()).flat_map(|(name, versions, test)| {
         versions.iter().map(move |&version| {
             let run = move || {
                 Jdk::find(version).and_then(|jdk| test(&jdk)).map_err(|error| format!("{error:#}").into())

@@ -1,14 +1,19 @@
 //! What the live tests, the demo and the benchmark share: JDKs, Java programs, and running both sides.
 
+mod browser;
 mod jdk;
 mod process;
 mod report;
 pub mod setup;
+pub mod synthetic;
+mod terminal;
 mod tomcat;
 
+pub use browser::Browser;
 pub use jdk::Jdk;
-pub use process::{Jvm, Running, Tracer};
+pub use process::{Jvm, Running, Tracer, eventually, output_of};
 pub use report::Report;
+pub use terminal::Terminal;
 pub use tomcat::{Load, Served, Tomcat};
 
 use std::path::{Path, PathBuf};
@@ -27,4 +32,13 @@ pub fn target_folder() -> PathBuf {
 /// The release binary, which is what users run.
 pub fn jvmprobe() -> PathBuf {
     target_folder().join("release/jvmprobe")
+}
+
+/// What `cargo xtask dist` builds: `deb` or `tar.gz`.
+pub fn dist_file(extension: &str) -> PathBuf {
+    let version = env!("CARGO_PKG_VERSION");
+    target_folder().join("dist").join(match extension {
+        "deb" => format!("jvmprobe_{version}_amd64.deb"),
+        _ => format!("jvmprobe-{version}-x86_64-linux.{extension}"),
+    })
 }

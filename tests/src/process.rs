@@ -15,6 +15,24 @@ use tempfile::TempDir;
 /// Turns a hang into a failure. No test relies on it.
 const PATIENCE: Duration = Duration::from_secs(240);
 
+/// Asks until there is an answer. An error means "not yet", and the last one is given if patience runs out.
+pub fn eventually<T>(mut ask: impl FnMut() -> Result<T>) -> Result<T> {
+    let started = std::time::Instant::now();
+    loop {
+        match ask() {
+            Err(_) if started.elapsed() < PATIENCE / 4 => std::thread::sleep(Duration::from_millis(100)),
+            answer => return answer,
+        }
+    }
+}
+
+/// The standard output of a command that must succeed.
+pub fn output_of(command: &mut Command) -> Result<String> {
+    let output = command.output().with_context(|| format!("cannot run {:?}", command.get_program()))?;
+    ensure!(output.status.success(), "{command:?} failed:\n{}", String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8(output.stdout)?)
+}
+
 pub struct Running {
     child: Child,
     /// Standard output and error together.

@@ -78,12 +78,59 @@ pub fn jdk(version: u32) -> Result<Jdk> {
     if version == 17 {
         package("openjdk-17-jdk-headless", "/usr/lib/jvm/java-17-openjdk-amd64/bin/javac")?;
     } else {
-        let folder = jdk_folder(version);
-        eprintln!("Installing JDK {version} from conda-forge into {}.", folder.display());
-        let mut micromamba = Command::new("micromamba");
-        micromamba.args(["create", "-y", "-q", "--no-deps", "-c", "conda-forge", "-p"]).arg(folder);
-        run(micromamba.arg(format!("openjdk={version}")))
+        conda(&[&format!("openjdk={version}")], &jdk_folder(version))
             .with_context(|| format!("install micromamba, or set JAVA{version}_HOME to a JDK {version}"))?;
     }
     Jdk::find(version)
+}
+
+/// Installs the programs that read what jvmprobe writes.
+pub fn readers() -> Result<()> {
+    package("chromium-headless-shell", "/usr/bin/chromium-headless-shell")?;
+    package("fonts-liberation", "/usr/share/doc/fonts-liberation")?;
+    package("curl", "/usr/bin/curl")?;
+    package("golang-go", "/usr/bin/go")?;
+    package("tmux", "/usr/bin/tmux")?;
+    package("valgrind", "/usr/bin/callgrind_annotate")?;
+    if !prometheus().exists() {
+        // Installed, it would start a service that listens on every address.
+        eprintln!("Unpacking Debian's Prometheus into {}.", cache().display());
+        std::fs::create_dir_all(cache())?;
+        let download = tempfile::TempDir::new()?;
+        let unpack = r#"apt-get -qq download prometheus && dpkg-deb --extract prometheus_*.deb "$0""#;
+        let fetch = || {
+            run(Command::new("sh")
+                .args(["-c", unpack])
+                .arg(cache().join("prometheus"))
+                .current_dir(&download))
+        };
+        fetch().or_else(|_| run(as_root("apt-get").args(["-qq", "update"])).and_then(|()| fetch()))?;
+    }
+    Ok(())
+}
+
+pub fn prometheus() -> PathBuf {
+    cache().join("prometheus/usr/bin/prometheus")
+}
+
+/// The root of a glibc 2.17 from conda-forge, for the packaged helper to be linked against.
+pub fn old_glibc() -> Result<PathBuf> {
+    let folder = cache().join("glibc-2.17");
+    if !old_libgcc().exists() {
+        conda(&["sysroot_linux-64=2.17", "libgcc"], &folder).context("install micromamba")?;
+    }
+    Ok(folder.join("x86_64-conda-linux-gnu/sysroot"))
+}
+
+/// One that works with [`old_glibc`], as that of an old system does.
+pub fn old_libgcc() -> PathBuf {
+    cache().join("glibc-2.17/lib/libgcc_s.so.1")
+}
+
+fn conda(packages: &[&str], folder: &Path) -> Result<()> {
+    eprintln!("Installing {} from conda-forge into {}.", packages.join(" and "), folder.display());
+    run(Command::new("micromamba")
+        .args(["create", "-y", "-q", "--no-deps", "-c", "conda-forge", "-p"])
+        .arg(folder)
+        .args(packages))
 }

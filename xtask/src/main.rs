@@ -1,6 +1,7 @@
 //! The project's commands, such as `cargo xtask test`. Each installs what it lacks.
 
 mod bench;
+mod dist;
 mod impact;
 mod soak;
 mod vm;
@@ -39,6 +40,8 @@ enum Task {
     Soak(soak::Options),
     /// Measure what --trace does to a JVM beside counting: pauses, and lost compiled code
     Impact(impact::Options),
+    /// Build a tarball and a .deb in target/dist, with a helper that loads on glibc 2.17 and later
+    Dist,
 }
 
 fn main() -> Result<()> {
@@ -46,6 +49,7 @@ fn main() -> Result<()> {
         Task::Demo => demo(),
         Task::Test { filter } => test(filter),
         Task::Bench(options) => bench::run(&options),
+        Task::Dist => dist::run(),
         Task::Vm { filter } => vm::run(filter),
         Task::Soak(options) => as_root(|| soak::run(&options)),
         Task::Impact(options) => as_root(|| impact::run(&options)),
@@ -54,13 +58,17 @@ fn main() -> Result<()> {
 
 fn cargo() -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo.current_dir(workspace());
+    cargo.current_dir(workspace()).envs(dist::build_environment());
     cargo
+}
+
+fn build_jvmprobe() -> Result<()> {
+    run(cargo().args(["build", "--release", "--locked"]))
 }
 
 /// Builds jvmprobe and the Java programs. Returns the JDK that compiled them.
 fn build() -> Result<Jdk> {
-    run(cargo().args(["build", "--release", "--locked"]))?;
+    build_jvmprobe()?;
     setup::programs()
 }
 
@@ -100,7 +108,18 @@ fn build_for_every_jdk() -> Result<()> {
 
 /// Only the test binaries run as root, so that the build's files stay the user's.
 fn test(filter: Option<String>) -> Result<()> {
-    build_tests()?.iter().try_for_each(|(_, binary)| run(setup::as_root(binary).args(&filter)))
+    // A whole run tests the very binary that is packaged. Others keep the build that plain cargo makes.
+    if filter
+        .as_ref()
+        .is_none_or(|filter| ["views", "package", "glibc"].iter().any(|word| filter.contains(word)))
+    {
+        dist::run()?;
+    } else {
+        dist::remove();
+    }
+    let binaries = build_tests()?;
+    setup::readers()?;
+    binaries.iter().try_for_each(|(_, binary)| run(setup::as_root(binary).args(&filter)))
 }
 
 /// Returns the name and the path of each test binary.

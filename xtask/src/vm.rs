@@ -32,7 +32,8 @@ pub fn run(filter: Option<String>) -> Result<()> {
 
     let mut command = vec!["env".into(), format!("CARGO_TARGET_DIR={}", target_folder().display())];
     command.extend(jdks.iter().map(|jdk| format!("JAVA{}_HOME={}", jdk.version, jdk.home.display())));
-    command.extend([tests, "--color=never".into()].into_iter().chain(filter));
+    // The views need a browser and packages, and nothing of the kernel.
+    command.extend([tests, "--color=never".into(), "--skip=views::".into()].into_iter().chain(filter));
     let archive = initramfs(work.path(), &kernel, &folders, &command)?;
     boot(&kernel, &archive, &folders)
 }

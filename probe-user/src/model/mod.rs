@@ -291,17 +291,6 @@ impl Times {
         }
     }
 
-    /// Each with the words that follow its share, as in "80% on the CPU".
-    pub fn parts(self) -> [(&'static str, u64); 5] {
-        [
-            ("on the CPU", self.cpu_ns),
-            ("waiting for a CPU", self.run_queue_ns),
-            ("waiting for locks", self.lock_ns),
-            ("in safepoints", self.safepoint_ns),
-            ("in other waits", self.other_wait_ns),
-        ]
-    }
-
     pub fn blocked_ns(self) -> u64 {
         self.lock_ns.saturating_add(self.safepoint_ns).saturating_add(self.other_wait_ns)
     }
@@ -373,6 +362,11 @@ impl Profile {
     /// The innermost frame outside the JDK.
     pub fn application_frame(&self, stack: Option<StackId>) -> Option<&Frame> {
         self.stack(stack).find(|frame| self.methods[frame.method as usize].is_application())
+    }
+
+    /// The method that a reader would look for in a stack.
+    pub fn notable_method(&self, stack: Option<StackId>) -> Option<MethodId> {
+        self.application_method(stack).or_else(|| Some(self.stack(stack).next()?.method))
     }
 
     /// The cost of tracing, and its share of what the JVM and the loader used together.

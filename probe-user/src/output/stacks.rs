@@ -79,7 +79,7 @@ pub fn describe(activity: &Activity) -> String {
         State::RunQueue => "waiting for a CPU",
         State::Monitor => "monitor",
         State::Park => "lock",
-        State::Idle => "idle",
+        State::Idle => "waiting",
         State::Safepoint => "safepoint",
         State::Other => "blocked",
     };

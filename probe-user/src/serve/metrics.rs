@@ -1,7 +1,7 @@
 //! Counters for Prometheus. Each label takes a bounded number of values, of bounded length.
 
 use crate::{
-    analysis::Analysis,
+    analysis::{Analysis, slow},
     model::{MethodId, Profile, State},
     output::{names::shorten, printable},
 };
@@ -177,7 +177,7 @@ impl Counters {
         for thread in threads {
             let name = self.threads.value(&pool(&thread.name), true);
             let states = ["cpu", "run_queue", "lock", "safepoint", "other_wait"];
-            for (state, (_, ns)) in states.into_iter().zip(thread.times.parts()) {
+            for (state, (_, ns)) in states.into_iter().zip(slow::parts(thread.times)) {
                 self.grow(
                     &self.families.thread_seconds,
                     &[("thread", &name), ("state", state)],

@@ -1,8 +1,13 @@
 //! What each page of the live view lists.
 
 use crate::{
-    analysis::{Analysis, Edge},
-    model::{Method, MethodId, Profile, StackId},
+    analysis::{
+        Analysis, Edge,
+        locks::{Waited, contention},
+        safepoints::by_operation,
+        slow,
+    },
+    model::{Method, MethodId, Profile},
     output::{
         describe,
         names::Names,
@@ -10,7 +15,6 @@ use crate::{
         units::{percent, rate, time},
     },
 };
-use std::collections::BTreeMap;
 
 /// A figure, and how to show it. `None` was not measured.
 pub type Cell = Option<(f64, Unit)>;
@@ -43,16 +47,17 @@ pub struct Line {
     pub lead: String,
     /// Follows the lead, and is what Enter opens.
     pub method: Option<MethodId>,
+    pub tail: String,
 }
 
 impl Line {
     fn new(cells: impl Into<Vec<Cell>>, lead: &str, method: Option<MethodId>) -> Self {
-        Self { cells: cells.into(), group: 0, lead: printable(lead), method }
+        Self { cells: cells.into(), group: 0, lead: printable(lead), method, tail: String::new() }
     }
 
     pub fn name(&self, names: &Names<'_>, width: usize) -> String {
-        let room = width.saturating_sub(console::measure_text_width(&self.lead)).max(20);
-        self.lead.clone() + &self.method.map(|id| names.long(id, room)).unwrap_or_default()
+        let room = width.saturating_sub(console::measure_text_width(&self.lead) + self.tail.len()).max(20);
+        self.lead.clone() + &self.method.map(|id| names.long(id, room)).unwrap_or_default() + &self.tail
     }
 }
 
@@ -141,7 +146,7 @@ pub fn threads(profile: &Profile) -> Sheet {
     let threads =
         profile.threads.iter().filter(|thread| thread.ended_ns.is_none() || thread.times.cpu_ns > 0);
     let lines = threads.map(|thread| {
-        let mut cells = Vec::from(thread.times.parts().map(|(_, ns)| load(profile, ns as f64)));
+        let mut cells = Vec::from(slow::parts(thread.times).map(|(_, ns)| load(profile, ns as f64)));
         cells.push(Some((thread.tid.into(), Unit::Id)));
         Line::new(
             cells,
@@ -154,41 +159,28 @@ pub fn threads(profile: &Profile) -> Sheet {
 }
 
 pub fn locks(profile: &Profile) -> Sheet {
-    let waiter = |stack: Option<StackId>| profile.application_frame(stack).or(profile.stack(stack).next());
-    let mut sums = BTreeMap::<_, (f64, f64, u64, bool)>::new();
-    for wait in profile.waits.iter().filter(|wait| wait.activity.state.is_lock()) {
-        let sum = sums
-            .entry((describe(&wait.activity), waiter(wait.activity.stack).map(|frame| frame.method)))
-            .or_default();
-        *sum = (sum.0 + wait.ns, sum.1 + wait.count, sum.2.max(wait.max_ns), sum.3 || wait.is_estimate);
-    }
-    let lines = sums.into_iter().map(|((lock, waiter), (ns, count, max_ns, is_estimate))| {
+    let lines = contention(profile).into_iter().map(|waits| {
+        let Waited { count, ns, max_ns, is_estimate } = waits.all;
+        let (lock, waiter) = (describe(waits.typical), profile.notable_method(waits.typical.stack));
         let longest = (max_ns > 0).then_some((max_ns as f64, Unit::Time));
         let cells = [load(profile, ns), per_second(profile, Some(count), !is_estimate), longest];
-        Line::new(cells, &(lock + if waiter.is_some() { " in " } else { "" }), waiter)
+        let holder =
+            waits.holder.map(|id| format!(", held in {}", profile.methods[id as usize].qualified_name()));
+        let tail = printable(&holder.unwrap_or_default());
+        Line { tail, ..Line::new(cells, &(lock + if waiter.is_some() { " in " } else { "" }), waiter) }
     });
     let titles = &["Waiting", "Waits/s", "Longest", "Lock"];
     Sheet { titles, lines: lines.collect(), blank: "No thread waited for a lock in these seconds." }
 }
 
 pub fn pauses(profile: &Profile) -> Sheet {
-    let mut sums = BTreeMap::<_, (u64, f64, u64, Option<u64>)>::new();
-    for pause in profile.safepoints.iter().flatten() {
-        let sum = sums.entry(pause.operation.as_deref().unwrap_or("(no operation)")).or_default();
-        *sum = (
-            sum.0.saturating_add(pause.total_ns),
-            sum.1 + 1.0,
-            sum.2.max(pause.total_ns),
-            sum.3.max(pause.sync_ns),
-        );
-    }
-    let lines = sums.into_iter().map(|(operation, (ns, count, max_ns, sync_ns))| {
-        let [longest, sync] = [Some(max_ns), sync_ns].map(|ns| Some((ns? as f64, Unit::Time)));
-        Line::new(
-            [load(profile, ns as f64), per_second(profile, Some(count), true), longest, sync],
-            operation,
-            None,
-        )
+    let operations = by_operation(profile.safepoints.as_deref().unwrap_or_default());
+    let lines = operations.into_iter().map(|operation| {
+        let [longest, sync] =
+            [Some(operation.pauses.max_ns), operation.max_sync_ns].map(|ns| Some((ns? as f64, Unit::Time)));
+        let pauses = per_second(profile, Some(operation.pauses.calls() as f64), true);
+        let cells = [load(profile, operation.total_ns as f64), pauses, longest, sync];
+        Line::new(cells, operation.name.unwrap_or("(no operation)"), None)
     });
     let blank = match profile.safepoints {
         Some(_) => "The JVM did not pause in these seconds.",

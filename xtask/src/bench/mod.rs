@@ -3,6 +3,7 @@
 mod peers;
 mod sampling;
 mod start_up;
+mod views;
 pub mod workload;
 
 use anyhow::Result;
@@ -19,6 +20,9 @@ pub struct Options {
     /// How often each tool takes its turn
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
+    /// How long each recording, `top` and `serve` runs in the watching part
+    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u64).range(1..=1440))]
+    minutes: u64,
     /// Run only these parts
     #[arg(value_enum)]
     parts: Vec<Part>,
@@ -31,6 +35,8 @@ enum Part {
     H2,
     Usdt,
     StartUp,
+    Rendering,
+    Watching,
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -70,6 +76,12 @@ pub fn run(options: &Options) -> Result<()> {
     }
     if wants(Part::StartUp) {
         start_up::run(options.rounds)?;
+    }
+    if wants(Part::Rendering) {
+        views::rendering(options.rounds)?;
+    }
+    if wants(Part::Watching) {
+        views::watching(options.minutes)?;
     }
     Ok(())
 }

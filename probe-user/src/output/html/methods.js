@@ -5,13 +5,19 @@ const methods = (() => {
     .map(([, calls, isPartial, self, total, margin, wall, throws, source], id) => ({ id, calls, isPartial, self, total, margin, wall, throws, source }));
   const listed = all.filter(method => method.self !== null);
   const whole = sum(listed.map(method => method.self));
-  const share = ns => meter(time(ns), ns / whole);
+  const costliest = (some, key) => some.reduce((best, method) => (method[key] > best[key] ? method : best), some[0]);
+  const timeColumn = (title, key) => {
+    const most = costliest(listed, key)?.[key];
+    return { title, value: method => method[key], show: ns => meter(time(ns), ns / most) };
+  };
   const columns = [
-    { title: "Self CPU", value: method => method.self, show: share },
-    { title: "Total CPU", value: method => method.total, show: share },
+    { title: "Share", value: method => method.self, show: ns => percent(ns, whole) },
+    timeColumn("Self CPU", "self"),
+    timeColumn("Total CPU", "total"),
     { title: "Calls", value: method => method.calls, show: (value, method) => calls(value, !method.isPartial) },
     { title: "Threw", value: method => method.throws, show: count },
     { title: "Wall", value: method => method.wall, show: time },
+    ...["p50", "p99"].map((title, index) => ({ title, value: method => data.latencies[method.id]?.[index] ?? null, show: time })),
     { title: "Method", value: method => data.labels[method.id], show: (_, method) => methodName(method.id), isText: true },
   ];
   let order = { sortBy: "Self CPU" }, opened = null;
@@ -60,9 +66,8 @@ const methods = (() => {
     }
   }
 
-  const costliest = (some, key) => some.reduce((best, method) => (method[key] > best[key] ? method : best), some[0]);
   const focused = costliest(data.focus.map(id => all[id]), "total");
-  const first = focused ?? costliest(listed, "self");
+  const first = focused ?? costliest(listed.filter(({ id }) => kindOf(id) === 0), "self") ?? costliest(listed, "self");
   byId("method-search").oninput = list;
   list();
   if (first) open(first.id);

@@ -5,8 +5,12 @@ use super::{
     stacks::{Labels, Stacks},
 };
 use crate::{
-    analysis::Analysis,
-    model::{Activity, Kind, MethodId, Profile, SlowCall, StackId},
+    analysis::{
+        Analysis,
+        locks::{Waits, contention, deadlocks},
+        slow,
+    },
+    model::{Kind, MethodId, OpenWait, Profile, SlowCall, ThreadId},
 };
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -41,6 +45,8 @@ struct Data {
 
     methods: Vec<MethodRow>,
     edges: Vec<EdgeRow>,
+    /// The median and the 99th percentile of wall time.
+    latencies: BTreeMap<MethodId, [u64; 2]>,
     graphs: Vec<Graph>,
     threads: Vec<Value>,
     locks: Vec<Value>,
@@ -86,6 +92,9 @@ pub fn render(analysis: &Analysis<'_>, view: &View<'_>, out: &mut dyn Write) -> 
                 (edge.caller, edge.callee, edge.calls, edge.total.cpu.ns.round() as u64, edge.exact.into())
             })
             .collect(),
+        latencies: (profile.latencies.iter())
+            .map(|(&id, latency)| (id, [50, 99].map(|percent| latency.wall.percentile(percent))))
+            .collect(),
         threads: threads(profile),
         locks: locks(profile),
         steps: profile.timeline.iter().map(|step| [step.start_ns, step.end_ns, step.cpu_ns]).collect(),
@@ -130,7 +139,7 @@ fn summary(analysis: &Analysis<'_>) -> Value {
         "pauses": pauses.clone().count(),
         "paused_ns": pauses.map(|pause| pause.total_ns as f64).sum::<f64>(),
         "slow_calls": profile.slow_counts.values().map(|&count| count as f64).sum::<f64>(),
-        "notes": run.notes.iter().map(|note| printable(note)).collect::<Value>(),
+        "notes": deadlock_notes(profile).chain(run.notes.clone()).map(|note| printable(&note)).collect::<Value>(),
         "lost": profile.lost.iter().map(|(lost, count)| json!([count, lost.describe().1])).collect::<Value>(),
         "jvmprobe": env!("CARGO_PKG_VERSION"),
     })
@@ -176,37 +185,36 @@ fn methods(analysis: &Analysis<'_>) -> Vec<MethodRow> {
     rows.collect()
 }
 
-/// The method that a reader would look for in a stack.
-fn place(profile: &Profile, stack: Option<StackId>) -> Option<MethodId> {
-    profile.application_frame(stack).or(profile.stack(stack).next()).map(|frame| frame.method)
-}
-
 fn threads(profile: &Profile) -> Vec<Value> {
     let threads = profile.threads.iter().map(|thread| {
         json!({
             "tid": thread.tid, "name": printable(&thread.name), "parent": thread.parent, "ended": thread.ended_ns.is_some(),
-            "starter": place(profile, thread.start), "parts": thread.times.parts().map(|(_, ns)| ns),
+            "starter": profile.notable_method(thread.start), "parts": slow::parts(thread.times).map(|(_, ns)| ns),
         })
     });
     threads.collect()
 }
 
 fn locks(profile: &Profile) -> Vec<Value> {
-    let mut sums = BTreeMap::<_, (f64, f64, u64, bool)>::new();
-    for wait in profile.waits.iter().filter(|wait| wait.activity.state.is_lock()) {
-        let Activity { stack, holder_stack, .. } = wait.activity;
-        let sum = sums
-            .entry((describe(&wait.activity), place(profile, stack), place(profile, holder_stack)))
-            .or_default();
-        *sum = (sum.0 + wait.ns, sum.1 + wait.count, sum.2.max(wait.max_ns), sum.3 || wait.is_estimate);
-    }
-    let locks = sums.into_iter().map(|((lock, waiter, holder), (ns, count, max_ns, is_estimate))| {
+    let locks = contention(profile).into_iter().map(|Waits { holder, all, typical, .. }| {
         json!({
-            "lock": printable(&lock), "waiter": waiter, "holder": holder, "ns": ns.round(), "count": count.round(),
-            "longest": max_ns, "estimate": is_estimate,
+            "lock": printable(&describe(typical)), "waiter": profile.notable_method(typical.stack), "holder": holder,
+            "ns": all.ns.round(), "count": all.count.round(), "longest": all.max_ns, "estimate": all.is_estimate,
         })
     });
     locks.collect()
+}
+
+fn deadlock_notes(profile: &Profile) -> impl Iterator<Item = String> {
+    let name = |thread: ThreadId| &profile.threads[thread as usize].name;
+    let step = move |wait: &OpenWait| {
+        let holder =
+            wait.activity.holder.map(|holder| format!(", held by \"{}\"", name(holder))).unwrap_or_default();
+        format!("\"{}\" waits for {}{holder}", name(wait.thread), describe(&wait.activity))
+    };
+    deadlocks(profile).into_iter().map(move |waits| {
+        format!("Deadlock: {}.", waits.into_iter().map(step).collect::<Vec<_>>().join("; "))
+    })
 }
 
 fn pauses(profile: &Profile) -> Option<Vec<Value>> {
@@ -220,11 +228,11 @@ fn pauses(profile: &Profile) -> Option<Vec<Value>> {
 
 fn slow_call(profile: &Profile, call: &SlowCall) -> Value {
     let activities = greatest(&call.activities, MAX_ACTIVITIES, |&(_, ns)| ns).map(|(activity, ns)| {
-        json!([ns, printable(&describe(activity)), place(profile, activity.stack), activity.holder])
+        json!([ns, printable(&describe(activity)), profile.notable_method(activity.stack), activity.holder])
     });
     json!({
         "start": call.start_ns, "ns": call.times.wall_ns(), "method": call.method, "thread": call.thread,
-        "parts": call.times.parts().map(|(_, ns)| ns), "running": call.is_running, "threw": call.threw,
+        "parts": slow::parts(call.times).map(|(_, ns)| ns), "running": call.is_running, "threw": call.threw,
         "activities": activities.collect::<Value>(),
     })
 }

@@ -4,6 +4,7 @@
   const MAX_INDENT = 20;
   const MAX_OPEN_CHILDREN = 50;
   const threads = data.threads.map(thread => ({ ...thread, children: [], familyCpu: thread.parts[0] }));
+  const mostCpu = threads.reduce((most, thread) => Math.max(most, thread.parts[0]), 1);
   const roots = [];
   for (const thread of threads.toReversed()) {
     const parent = threads[thread.parent];
@@ -22,7 +23,7 @@
     { title: "Thread", value: thread => thread.name, show: name, isText: true },
     { title: "Started in", value: thread => thread.starter, show: methodLink, isText: true },
     { title: "Tid", value: thread => thread.tid },
-    { title: "CPU", value: thread => thread.parts[0], show: ns => meter(time(ns), ns / data.summary.cpu_ns) },
+    { title: "CPU", value: thread => thread.parts[0], show: ns => meter(time(ns), ns / mostCpu) },
     { title: "Locks", value: thread => thread.parts[2] || null, show: time },
     { title: "Where its time went", value: thread => thread.parts, show: partsBar },
   ];
