@@ -27,6 +27,8 @@ pub enum Event {
     InNewTlab,
     /// Arguments: class, object, size.
     OutsideTlab,
+    /// The same, where JVMTI samples those inside.
+    OutsideSampledTlab,
     /// Arguments: thread id, address and length of the class name, size.
     Allocated,
     /// The first argument is the object that the next `Allocated` is about.

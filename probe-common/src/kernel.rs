@@ -170,8 +170,12 @@ pub struct Allocating {
     /// The JVM's count of the thread's bytes at its last slow allocation, and those that no sample has taken yet.
     pub total: u64,
     pub unclaimed: u64,
-    /// The last buffer that an object did not fit in.
-    pub full_tlab: u64,
+    /// The count at which its buffer ends, unless an object has reached that already.
+    pub end_at: u64,
+    /// The usual size of its buffers.
+    pub room: u64,
+    /// The bytes that JVMTI's samples have stood for.
+    pub sampled: u64,
     pub object: u64,
 }
 
@@ -225,7 +229,9 @@ pub struct Text {
     pub uncopied_at: u64,
 }
 
-/// How many distinct stacks are counted in the kernel at a time, for each CPU and context.
+/// On each CPU: one for interrupts, and the rest for threads, which may preempt each other.
+pub const WALKERS: u32 = 6;
+/// How many distinct stacks are counted in the kernel at a time, for each walker.
 pub const STACK_SLOTS: u32 = 1024;
 
 #[repr(C)]

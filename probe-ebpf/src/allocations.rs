@@ -9,11 +9,16 @@ use crate::{
 use aya_ebpf::{EbpfContext, macros::uprobe, programs::ProbeContext};
 use probe_common::{
     events::Event,
-    heap::{Heap, Span},
+    heap::Span,
     kernel::{Allocating, Loss, StackHeader, Tally, purpose},
     shadow::Frames,
     walk::Memory,
 };
+
+/// The end of a buffer that no object may use is smaller than this.
+const RESERVE: u64 = 1024;
+/// Keeps the first few samples of a thread from swinging its scale.
+const PRIOR: u64 = 16 << 20;
 
 #[derive(Default)]
 struct Found {
@@ -51,40 +56,86 @@ fn find(context: &ProbeContext, state: &mut Allocating, found: &mut Found) -> bo
             state.object = first;
             return None;
         }
-        *found = if is(Event::SampledAllocation) {
-            Found { class: Span(first), size: second, bytes: third }
-        } else if is(Event::Allocated) {
+        if is(Event::Allocated) {
             // Before JDK 21, the probe's size is whatever was in a register.
             let size = if state.object == 0 { fourth } else { heap.size_of(&UserMemory, state.object)? };
-            Found { class: Span::new(second, third as u16), size, bytes: size }
+            *found = Found { class: Span::new(second, third as u16), size, bytes: size };
+            return Some(());
+        }
+        let java_thread =
+            UserMemory.field(Current::get().field(config!(task.tls)), LAYOUT.get(0)?.thread_slot)?;
+        let [start, top] = UserMemory.field::<[u64; 2]>(java_thread, heap.tlab)?;
+        let total =
+            UserMemory.field::<u64>(java_thread, heap.allocated_bytes)?.wrapping_add(top.wrapping_sub(start));
+        if is(Event::SampledAllocation) {
+            *found = Found { class: Span(first), size: second, bytes: rescale(state, total, third)? };
+            return Some(());
+        }
+        let size = if is(Event::InNewTlab) { fourth } else { third };
+        // JDK 8 reports a new buffer before the thread has it.
+        advance(
+            state,
+            if is(Event::InNewTlab) && start == 0 { total.wrapping_add(size) } else { total },
+            size,
+        );
+        let bytes = if is(Event::InNewTlab) {
+            state.room = third.max(state.room - state.room / 16);
+            // The end of a scrap of a buffer is too close to its start to be a fair sample.
+            let end_at = if third < state.room / 2 {
+                u64::MAX
+            } else {
+                state.total.wrapping_add(third).wrapping_sub(size)
+            };
+            claim(state, end_at)?
+        } else if is(Event::OutsideSampledTlab) || size > state.room / 2 {
+            // Such objects are all seen, and stand for themselves.
+            (state.unclaimed, state.end_at) =
+                (state.unclaimed.saturating_sub(size), state.end_at.saturating_add(size));
+            size
         } else {
-            let size = if is(Event::InNewTlab) { fourth } else { third };
-            let bytes = size.wrapping_add(claim(heap, state, size, is(Event::InNewTlab)).unwrap_or(0));
-            Found { class: heap.name_of(&UserMemory, first)?, size, bytes }
+            claim(state, if has_reached_end(state) { u64::MAX } else { state.end_at })?
         };
+        *found = Found { class: heap.name_of(&UserMemory, first)?, size, bytes };
         Some(())
     };
     read().is_some()
 }
 
-/// The bytes in TLABs that this object stands for.
-///
-/// The first object that does not fit in a buffer is a fair sample of its bytes, whether it then gets a new
-/// buffer or goes outside; but objects like it cannot have filled the last part, which is as large as it is.
+/// `total` is the JVM's count for the thread, and `least` stands in for what came before the first event.
 #[inline(always)]
-fn claim(heap: &Heap, state: &mut Allocating, size: u64, has_new_tlab: bool) -> Option<u64> {
-    let java_thread =
-        UserMemory.field(Current::get().field(config!(task.tls)), LAYOUT.get(0)?.thread_slot)?;
-    let [start, top, _, end] = UserMemory.field::<[u64; 4]>(java_thread, heap.tlab)?;
-    let total =
-        UserMemory.field::<u64>(java_thread, heap.allocated_bytes)?.wrapping_add(top.wrapping_sub(start));
-    if let before @ 1.. = core::mem::replace(&mut state.total, total) {
-        state.unclaimed = state.unclaimed.wrapping_add(total.saturating_sub(before).saturating_sub(size));
+fn advance(state: &mut Allocating, total: u64, least: u64) {
+    let before = core::mem::replace(&mut state.total, total);
+    state.unclaimed =
+        state.unclaimed.wrapping_add(if before == 0 { least } else { total.saturating_sub(before) });
+}
+
+#[inline(always)]
+fn has_reached_end(state: &Allocating) -> bool {
+    state.total.wrapping_add(RESERVE) >= state.end_at
+}
+
+/// The first object that reaches the end of a buffer is a fair sample of all bytes from the last such end to this
+/// one, whether it then goes outside or gets a new buffer. Returns those bytes.
+#[inline(always)]
+fn claim(state: &mut Allocating, next_end_at: u64) -> Option<u64> {
+    // A collection takes a buffer away before it is full, which must not starve a thread that never fills one.
+    let is_fair = has_reached_end(state) || state.unclaimed > 8 * state.room;
+    let beyond =
+        if state.end_at == 0 { 0 } else { state.total.saturating_sub(state.end_at).min(state.unclaimed) };
+    state.end_at = next_end_at;
+    is_fair.then(|| core::mem::replace(&mut state.unclaimed, beyond).wrapping_sub(beyond))
+}
+
+/// Before JDK 25, JVMTI samples too few objects outside the buffer, and too many inside. So those outside are
+/// counted apart, and the `bytes` of the others are kept in step with the JVM's own count.
+#[inline(always)]
+fn rescale(state: &mut Allocating, total: u64, bytes: u64) -> Option<u64> {
+    if total == state.total {
+        // This is the object that has just been counted.
+        return None;
     }
-    let was_full = core::mem::replace(&mut state.full_tlab, if has_new_tlab { 0 } else { start }) == start;
-    let room = end.wrapping_sub(start);
-    let share = (room.saturating_sub(size) << 10).checked_div(room).filter(|_| has_new_tlab || !was_full)?;
-    let claimed = state.unclaimed.wrapping_mul(share) >> 10;
-    state.unclaimed = state.unclaimed.wrapping_sub(claimed);
-    Some(claimed)
+    advance(state, total, bytes);
+    state.sampled = state.sampled.wrapping_add(bytes);
+    let scale = (state.unclaimed.wrapping_add(PRIOR) << 10).checked_div(state.sampled.wrapping_add(PRIOR))?;
+    Some(bytes.wrapping_mul(scale) >> 10)
 }

@@ -18,7 +18,7 @@ use core::{
     sync::atomic::{AtomicU32, Ordering::SeqCst},
 };
 use probe_common::{
-    kernel::{Loss, STACK_SLOTS, StackCount, StackHeader, Tally, Thread, tag},
+    kernel::{Loss, STACK_SLOTS, StackCount, StackHeader, Tally, Thread, WALKERS, tag},
     shadow::Frames,
     tree::opaque,
     walk::{Frame, Layout, MAX_FRAMES, MAX_STEPS, Memory, Registers, Walk, kind, mix},
@@ -31,14 +31,15 @@ const LONGEST_WALK_NS: u64 = 200_000;
 /// Programs that can interrupt each other need a place each.
 #[derive(Clone, Copy)]
 pub enum Context {
-    Interrupt = 0,
-    Task = 1,
+    Interrupt,
+    Task,
 }
 
 #[repr(C)]
 struct Scratch {
     /// A program in task context can be preempted by another thread's.
     is_busy: AtomicU32,
+    index: u32,
     began_ns: u64,
     hash: u64,
     kernel: [u64; KERNEL_FRAMES],
@@ -46,7 +47,7 @@ struct Scratch {
 }
 
 #[map]
-static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(2, 0);
+static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(WALKERS, 0);
 #[map]
 pub static LAYOUT: Array<Layout> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 /// A cache for each CPU and context. A stack goes to the loader when it enters, and its count when it leaves.
@@ -136,20 +137,18 @@ impl Run {
 
     #[inline(always)]
     fn walk(&self, context: Context, start: Start, prepare: impl FnOnce(&mut Scratch), tally: Tally) -> u64 {
-        // SAFETY: the flag below gives this program the entry to itself.
-        let Some(scratch) = SCRATCH.get_ptr_mut(context as u32).map(|scratch| unsafe { &mut *scratch })
-        else {
+        let Some(scratch) = (match context {
+            Context::Interrupt => claim(0),
+            Context::Task => (1..WALKERS).find_map(claim),
+        }) else {
             return 0;
         };
-        if scratch.is_busy.swap(1, SeqCst) != 0 {
-            return 0;
-        }
         clear(&mut scratch.walk.record.header);
         scratch.began_ns = now_ns();
         prepare(scratch);
         let hash = begin(scratch, start).and_then(|()| {
             repeat(MAX_STEPS, step, scratch);
-            self.count(context, scratch, tally)
+            self.count(scratch, tally)
         });
         self.0.walking_ns.fetch_add(now_ns().wrapping_sub(scratch.began_ns).min(LONGEST_WALK_NS), SeqCst);
         scratch.is_busy.swap(0, SeqCst);
@@ -157,7 +156,7 @@ impl Run {
     }
 
     #[inline(always)]
-    fn count(&self, context: Context, scratch: &mut Scratch, tally: Tally) -> Option<u64> {
+    fn count(&self, scratch: &mut Scratch, tally: Tally) -> Option<u64> {
         let header = &scratch.walk.record.header;
         let place = u64::from(header.position.node.0) << 32 | u64::from(header.position.cut_at.0);
         let subject =
@@ -165,7 +164,7 @@ impl Run {
         scratch.hash = subject.into_iter().fold(u64::from(header.purpose) + 1, mix);
         repeat(header.frames, hash_frame, scratch);
         // SAFETY: the helper has no preconditions.
-        let cache = unsafe { bpf_get_smp_processor_id() } * 2 + context as u32;
+        let cache = unsafe { bpf_get_smp_processor_id() } * WALKERS + volatile(&scratch.index);
         let slot = cache * STACK_SLOTS + (scratch.hash >> 32) as u32 % STACK_SLOTS;
         let entry = STACKS.get(slot)?;
         if entry.hash.get() == scratch.hash {
@@ -188,6 +187,14 @@ impl Run {
         entry.tally.set(tally);
         Some(scratch.hash)
     }
+}
+
+#[inline(always)]
+fn claim(index: u32) -> Option<&'static mut Scratch> {
+    // SAFETY: the flag gives this program the entry to itself.
+    let scratch = unsafe { &mut *SCRATCH.get_ptr_mut(index)? };
+    scratch.index = index;
+    (scratch.is_busy.swap(1, SeqCst) == 0).then_some(scratch)
 }
 
 #[inline(always)]

@@ -25,6 +25,9 @@ use probe_common::{
 };
 
 const FUTEX: u64 = 202;
+/// The operation and value with which glibc sleeps for a mutex.
+const WAIT_PRIVATE: u8 = 128;
+const CONTENDED: u32 = 2;
 /// A thread that has not slept for this long must not be crowded out by those that do all the time.
 const SELDOM_NS: u64 = 50_000_000;
 /// A thread that looks at its monitor and goes back to sleep takes less.
@@ -61,7 +64,10 @@ pub fn leave(run: Run, thread: &mut Thread, is_asleep: bool, now: u64) -> bool {
         (volatile(&current.registers().orig_rax), volatile(&current.registers().rdi));
     let (was_open, monitor) = (thread.wait.activity.state != state::RUNNING, thread.sleep.monitor);
     let mut found = state::OTHER;
-    if was_open || (is_asleep && system_call == FUTEX) {
+    // On its way out of a wait, a thread may sleep once more, for a mutex of HotSpot's own.
+    let is_mutex = volatile(&current.registers().rsi) as u8 == WAIT_PRIVATE
+        && volatile(&current.registers().rdx) as u32 == CONTENDED;
+    if was_open || (is_asleep && system_call == FUTEX && !is_mutex) {
         found = classify(thread, current.field(config!(task.tls)));
     }
     thread.sleep.futex = if system_call == FUTEX { address } else { 0 };

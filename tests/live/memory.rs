@@ -19,18 +19,24 @@ fn assert_garbage(report: &Report, rounds: f64, tolerance: f64) {
         ("byte[]", "Garbage.bytes", 1016.0, rounds),
         ("long[]", "Garbage.longs", 100_000.0, rounds / 100.0),
     ] {
-        let is_it = |row: &&Value| {
-            row["class"] == class
-                && report.name(&row["method"]) == method
-                && row["thread"] == report.thread("litterer")["tid"]
+        let is_it = |row: &&Value| row["class"] == class && row["thread"] == report.thread("litterer")["tid"];
+        let sum = |field| -> f64 {
+            report.list("allocations").iter().filter(is_it).map(|row| number(&row[field])).sum()
         };
-        let sum =
-            |field| report.list("allocations").iter().filter(is_it).map(|row| number(&row[field])).sum();
         assert_near(
             &format!("{}\nthe bytes of {class}", report.text),
             sum("bytes"),
             size * objects,
             tolerance * size * objects,
+        );
+        let placed = report
+            .list("allocations")
+            .iter()
+            .filter(|row| is_it(row) && report.name(&row["method"]) == method);
+        assert!(
+            placed.map(|row| number(&row["bytes"])).sum::<f64>() > 0.99 * sum("bytes"),
+            "{}",
+            report.text
         );
         assert_near(class, sum("objects"), objects, tolerance * objects);
     }
@@ -41,7 +47,7 @@ fn assert_garbage(report: &Report, rounds: f64, tolerance: f64) {
 const ROUNDS: &str = "5000000";
 
 fn sample(jdk: &Jdk, flags: &[&str]) -> Result<Report> {
-    let mut jvm = Jvm::start(jdk.java().args(flags).args(["-Xmn32m", "Garbage", ROUNDS]))?;
+    let mut jvm = Jvm::start(jdk.java().args(flags).args(["-Xmn64m", "Garbage", ROUNDS]))?;
     let report = jvm.trace(&["--alloc"])?;
     assert_garbage(&report, ROUNDS.parse()?, 0.05);
     assert_contains(&report.text, "of it as Garbage$Crate in Garbage.crates");

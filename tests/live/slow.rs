@@ -19,21 +19,22 @@ fn calls_of<'a>(report: &'a Report, method: &str) -> Vec<&'a Value> {
     report.list("slow_calls").iter().filter(|call| report.name(&call["method"]) == method).collect()
 }
 
-/// What each slow call said of itself: its cause, and its wall, CPU and run-queue time.
-fn truths(facts: &BTreeMap<String, String>) -> Vec<(&str, [f64; 3])> {
+/// What each slow call said of itself: its cause, and its wall, CPU, run-queue and preparing time.
+fn truths(facts: &BTreeMap<String, String>) -> Vec<(&str, [f64; 4])> {
     let lines = facts
         .iter()
         .filter(|(name, _)| name.starts_with("slow"))
         .map(|(_, line)| line.split(' ').collect::<Vec<_>>());
-    lines.map(|words| (words[0], [1, 2, 3].map(|index| words[index].parse().unwrap()))).collect()
+    lines.map(|words| (words[0], [1, 2, 3, 4].map(|index| words[index].parse().unwrap()))).collect()
 }
 
-fn assert_cause(report: &Report, call: &Value, (cause, [wall, cpu, queued]): (&str, [f64; 3])) {
+fn assert_cause(report: &Report, call: &Value, (cause, [wall, cpu, queued, preparing]): (&str, [f64; 4])) {
     let parts = ["cpu_ns", "run_queue_ns", "lock_ns", "safepoint_ns", "other_wait_ns"];
-    let blocked = |causes: &[&str]| if causes.contains(&cause) { wall - cpu - queued } else { 0.0 };
-    let truth = [cpu, queued, blocked(&["lock"]), blocked(&["collect"]), blocked(&["sleep"])];
-    // Starting its rivals, the call waits for each of them.
-    for (part, truth) in parts.iter().zip(truth).take(if cause == "compete" { 4 } else { 5 }) {
+    let blocked =
+        |causes: &[&str]| if causes.contains(&cause) { wall - cpu - queued - preparing } else { 0.0 };
+    let truth = [cpu, queued, blocked(&["lock"]), blocked(&["collect"]), blocked(&["sleep"]) + preparing];
+
+    for (part, truth) in parts.iter().zip(truth) {
         assert_near(&format!("{}\n{part} of {cause}", report.text), number(&call[part]), truth, 0.1 * wall);
     }
     assert_near(cause, number(&call["wall_ns"]), wall, 0.1 * wall);

@@ -44,7 +44,13 @@ fn assert_holder(jdk: &Jdk, java: &[&str], options: &[&str]) -> Result<()> {
         false => ("park", "java.util.concurrent.locks.ReentrantLock$NonfairSync", "Lock"),
     };
     let lock = &report.list("locks")[0];
-    let found = (report.name(&lock["waiter"]), report.name(&lock["holder"]), number(&lock["count"]));
+    // A waiter that is already awake when a monitor is released gets no word from the holder.
+    let own = || report.list("locks").iter().filter(|other| other["waiter"] == lock["waiter"]);
+    let found = (
+        report.name(&lock["waiter"]),
+        report.name(&lock["holder"]),
+        own().map(|lock| number(&lock["count"])).sum(),
+    );
     assert_eq!(
         found,
         (format!("Waits.want{name}"), format!("Waits.hold{name}"), 20.0),
@@ -59,8 +65,14 @@ fn assert_holder(jdk: &Jdk, java: &[&str], options: &[&str]) -> Result<()> {
         (&lock["holder_thread"], &lock["threads"][0]["thread"]),
         (&report.thread("main")["tid"], &report.thread("waiter")["tid"])
     );
-    for (field, truth) in [("wait_ns", "waited"), ("max_wait_ns", "longest")] {
-        assert_near(field, number(&lock[field]), fact(&facts, truth), 0.05 * fact(&facts, truth));
+    // The program's clock also runs while it lacks a CPU, just before or after the wait.
+    let queued = number(&report.thread("waiter")["run_queue_ns"]);
+    for (field, truth, sum) in [
+        ("wait_ns", "waited", std::ops::Add::add as fn(f64, f64) -> f64),
+        ("max_wait_ns", "longest", f64::max),
+    ] {
+        let (ours, truth) = (own().map(|lock| number(&lock[field])).fold(0.0, sum), fact(&facts, truth));
+        assert!(ours <= 1.05 * truth && ours >= 0.95 * truth - queued, "{field} is {ours}, not {truth}");
     }
     assert_contains(findings(&report), &format!("held in Waits.hold{name}"));
     Ok(())

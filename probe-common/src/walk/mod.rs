@@ -326,15 +326,22 @@ impl Walk {
 }
 
 impl Walk {
-    /// glibc uses rbp for other things, but saves its caller's on the stack. Goes on from `word` if it is that.
+    /// glibc uses rbp for other things, but saves its caller's on the stack. If `word` is that of a native frame,
+    /// the walk goes on from there; if of an interpreted frame, it serves the guesses to come.
     #[inline(always)]
     fn relink(&mut self, layout: &Layout, memory: &impl Memory, slot: u64, word: u64) -> Option<()> {
         let is_near = |upper: u64, lower: u64| upper.wrapping_sub(lower).wrapping_sub(1) < STUB_FRAME_BYTES;
-        let caller = below(memory, Some(word).filter(|&word| is_near(word, slot))?.wrapping_add(16))?;
-        let is_native =
-            !layout.is_generated(caller.pc) && !self.is_on_stack(caller.pc, slot) && caller.pc >> 32 != 0;
-        (is_native && is_near(caller.fp, word))
-            .then(|| (self.at, self.phase, self.unproved) = (caller, phase::NATIVE, 0))
+        let [sender_sp, fp, pc] =
+            memory.read::<[u64; 3]>(Some(word).filter(|&word| is_near(word, slot))?.wrapping_sub(8))?;
+        if layout.is_generated(pc) {
+            self.top.fp = if is_near(sender_sp, word) { word } else { self.top.fp };
+            return None;
+        }
+        let is_native = !self.is_on_stack(pc, slot) && pc >> 32 != 0 && is_near(fp, word);
+        is_native.then(|| {
+            (self.at, self.phase, self.unproved) =
+                (Cursor { sp: word.wrapping_add(16), pc, fp }, phase::NATIVE, 0)
+        })
     }
 }
 

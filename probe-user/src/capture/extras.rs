@@ -1,7 +1,10 @@
 //! Allocations and objects, which are recorded only when they are asked for.
 
 use super::Capture;
-use crate::model::{Chunk, Lost, MethodId, Object, ObjectCall, Precision};
+use crate::{
+    model::{Chunk, Lost, MethodId, Object, ObjectCall, Precision},
+    plan::SILENT_REFILL,
+};
 use anyhow::{Result, ensure};
 use probe_common::{
     events::Event,
@@ -22,19 +25,28 @@ impl Capture<'_> {
         }
         if !self.plan.exact_allocation_sites.is_empty() {
             self.run.allocations = Some(Precision::Exact);
+            if !self.run.jvm.was_started
+                && self.jvm.flag(SILENT_REFILL).is_some()
+                && self.jvm.is_on("TieredCompilation")
+            {
+                self.run.notes.push(format!("Without -XX:-{SILENT_REFILL}, this JVM leaves out about one array for each buffer that code from C1 fills."));
+            }
             return Ok(());
         }
         self.run.allocations = Some(Precision::Sampled);
+        let mut sites = self.jvm.tlab_sites()?;
         let helper = self.serving_helper().filter(|_| self.wants_sampler());
         if let Some(Ok(address)) = helper.map(|helper| helper.call(&Command::SampleAllocations)) {
-            return self.kernel.probe_helper(self.target, Event::SampledAllocation, address);
+            self.kernel.probe_helper(self.target, Event::SampledAllocation, address)?;
+            sites.retain(|site| site.event == Event::OutsideTlab);
+            sites.iter_mut().for_each(|site| site.event = Event::OutsideSampledTlab);
+        } else {
+            ensure!(
+                !sites.is_empty(),
+                "cannot use --alloc on this JVM: JVMTI's sampler is missing or taken, and its libjvm.so has no symbols"
+            );
+            self.run.notes.push("Allocations are sampled where a thread's buffer runs out, since JVMTI's sampler is missing or taken.".into());
         }
-        let sites = self.jvm.tlab_sites()?;
-        ensure!(
-            !sites.is_empty(),
-            "cannot use --alloc on this JVM: JVMTI's sampler is missing or taken, and its libjvm.so has no symbols"
-        );
-        self.run.notes.push("Allocations are sampled where a thread's buffer runs out, since JVMTI's sampler is missing or taken.".into());
         self.kernel.programs.attach_sites(self.target.pid, &self.jvm.library.path(), &sites)
     }
 

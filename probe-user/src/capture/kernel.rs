@@ -23,7 +23,7 @@ use probe_common::{
     events::Event,
     heap::Heap,
     histogram::{CELLS, Cell},
-    kernel::{Config, Control, STACK_SLOTS, StackCount, Tally, Thread},
+    kernel::{Config, Control, STACK_SLOTS, StackCount, Tally, Thread, WALKERS},
     mapped::Trees,
     open_calls::{Stamp, Stamps},
     shadow::Frame,
@@ -66,7 +66,7 @@ fn map_sizes(plan: &Plan, cpus: u32) -> Vec<(&'static str, u32)> {
     const BYTES_PER_HERTZ: u32 = 4096;
     let least = if plan.source == Source::Usdt { 8 << 20 } else { 4 << 20 };
     let ring = cpus.saturating_mul(plan.rate * BYTES_PER_HERTZ).clamp(least, 16 << 20).next_power_of_two();
-    let mut sizes = vec![("RECORDS", ring), ("STACKS", cpus * 2 * STACK_SLOTS)];
+    let mut sizes = vec![("RECORDS", ring), ("STACKS", cpus * WALKERS * STACK_SLOTS)];
     let contexts = plan.request.max_contexts;
     let trees = [("NODES", contexts), ("DETAILS", contexts), ("CUT_TIMES", MAX_CUT_TIMES)];
     match plan.source {

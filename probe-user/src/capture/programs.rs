@@ -60,7 +60,9 @@ fn program_for(event: Event) -> &'static str {
         ThreadNamed => "thread_named",
         OutermostCall => "outermost_call",
         VirtualThreadWait => "virtual_thread_wait",
-        InNewTlab | OutsideTlab | Allocated | AboutToAllocate | SampledAllocation => "allocation",
+        InNewTlab | OutsideTlab | OutsideSampledTlab | Allocated | AboutToAllocate | SampledAllocation => {
+            "allocation"
+        }
         SafepointBegin | Synchronized | SafepointEnd | OperationRequest | OperationBegin | OperationEnd
         | Arrival | PageTrap => "safepoint_event",
     }
@@ -117,7 +119,9 @@ impl Programs {
                 Err(error) => {
                     log::debug!("{name} is attached through perf events: {error:#}");
                     let probe = program::<UProbe>(&mut self.ebpf, name)?;
-                    probe.load()?;
+                    if probe.fd().is_err() {
+                        probe.load()?;
+                    }
                     for (cookie, offset) in sites {
                         let point = UProbeAttachPoint { location: offset.into(), cookie: Some(cookie) };
                         probe.attach(point, file, UProbeScope::OneProcess(pid.try_into()?))?;

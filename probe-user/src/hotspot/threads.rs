@@ -65,9 +65,8 @@ impl Jvm {
             _ => (class_form::NARROW, 12),
         };
         let pending_monitor = of_thread("_current_pending_monitor")?;
-        let tlab =
-            ["_start", "_top", "_end"].map(|field| offset(&[&format!("ThreadLocalAllocBuffer::{field}")]));
-        if of_thread("_current_waiting_monitor")? != pending_monitor + 16 || tlab != [0, 8, 24].map(Some) {
+        let tlab = ["_start", "_top"].map(|field| offset(&[&format!("ThreadLocalAllocBuffer::{field}")]));
+        if of_thread("_current_waiting_monitor")? != pending_monitor + 16 || tlab != [0, 8].map(Some) {
             return None;
         }
         Some(Heap {

@@ -13,6 +13,8 @@ use probe_common::events::Event;
 use std::time::Duration;
 
 pub const DEBUG_INFO: &str = "DebugNonSafepoints";
+/// With this flag of JDK 8, code from C1 gets a new allocation buffer without a word to any probe.
+pub const SILENT_REFILL: &str = "FastTLABRefill";
 const DEFAULT_BUDGET: f64 = 0.05;
 
 /// What the user asked for.
@@ -84,6 +86,7 @@ impl Plan {
         // A tick is the resolution of slow calls, and should be a twentieth of the threshold.
         let slow_rate =
             request.slow.map_or(0, |threshold| (20.0 / threshold.as_secs_f64()).min(5000.0) as u32);
+        let flags = [(flag, value)].into_iter().chain(request.alloc.then_some((SILENT_REFILL, false)));
         Ok(Self {
             source,
             request: request.clone(),
@@ -91,7 +94,7 @@ impl Plan {
             safepoints: jvm.safepoints()?,
             exact_allocation_sites: if request.alloc { jvm.exact_allocation_sites()? } else { Vec::new() },
             rate: request.rate.unwrap_or(slow_rate.max(usual_rate)),
-            flags: jvm.flag(flag).map(|flag| (flag, value)).into_iter().collect(),
+            flags: flags.filter_map(|(flag, value)| Some((jvm.flag(flag)?, value))).collect(),
         })
     }
 

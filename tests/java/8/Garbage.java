@@ -17,12 +17,13 @@ public class Garbage {
         crates(1);
         Stage.play(() -> {
             Thread thread = new Thread(() -> {
-                for (int i = 0; i < rounds; i++) {
+                for (int i = 0, left = rounds / 100; i < rounds; i++) {
                     int first = random.nextInt(51);
                     crates(first);
                     bytes();
                     crates(50 - first);
-                    if (i % 100 == 0) longs();
+                    // Exactly one for each hundred rounds, anywhere among them all.
+                    if (random.nextInt(rounds - i) < left) { longs(); left--; }
                 }
             }, "litterer");
             thread.start();

@@ -12,7 +12,7 @@ public class Moods {
     static final class Vault { }
     static final Vault vault = new Vault();
     static final Object[] kept = new Object[3 << 20];
-    static volatile long sink;
+    static volatile long sink, preparing;
     static volatile boolean isCompeting;
 
     static {
@@ -30,19 +30,30 @@ public class Moods {
         for (long end = Stage.cpu() + nanoseconds; Stage.cpu() < end; ) for (int i = 0; i < 100_000; i++) sink++;
     }
 
+    /** Adds up the time asleep while other threads get ready. */
+    static void prepare(Runnable work) {
+        long before = System.nanoTime() - Stage.cpu() - queued();
+        work.run();
+        preparing = System.nanoTime() - Stage.cpu() - queued() - before;
+    }
+
     static void compute() { IntStream.range(0, 1).forEach(step -> spin(SPELL)); }
     static void hoard(CountDownLatch held) { synchronized (vault) { held.countDown(); Waits.sleep(SPELL / 1_000_000); } }
 
     static void lock() {
         CountDownLatch held = new CountDownLatch(1);
-        Waits.start("hoarder", () -> hoard(held));
-        try { held.await(); } catch (InterruptedException e) { throw new AssertionError(e); }
+        prepare(() -> {
+            Waits.start("hoarder", () -> hoard(held));
+            try { held.await(); } catch (InterruptedException e) { throw new AssertionError(e); }
+        });
         synchronized (vault) { sink++; }
     }
 
     static void compete() {
         isCompeting = true;
-        for (int i = 0; i < 6 * Runtime.getRuntime().availableProcessors(); i++) Waits.start("rival", () -> { while (isCompeting) { } });
+        prepare(() -> {
+            for (int i = 0; i < 6 * Runtime.getRuntime().availableProcessors(); i++) Waits.start("rival", () -> { while (isCompeting) { } });
+        });
         spin(SPELL / 4);
         isCompeting = false;
     }
@@ -50,6 +61,7 @@ public class Moods {
     static void suffer(int turn) {
         long start = System.nanoTime(), cpu = Stage.cpu(), queued = queued();
         String cause = CAUSES[turn % CAUSES.length];
+        preparing = 0;
         switch (cause) {
             case "compute": compute(); break;
             case "sleep": Waits.sleep(SPELL / 1_000_000); break;
@@ -59,7 +71,7 @@ public class Moods {
         }
         queued = queued() - queued;
         cpu = Stage.cpu() - cpu;
-        Stage.fact("slow" + (1000 + turn), cause + " " + (System.nanoTime() - start) + " " + cpu + " " + queued);
+        Stage.fact("slow" + (1000 + turn), cause + " " + (System.nanoTime() - start) + " " + cpu + " " + queued + " " + preparing);
     }
 
     static void handle(int number) { if (number % 1000 == 0) suffer(number / 1000); else sink++; }
