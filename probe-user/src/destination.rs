@@ -1,10 +1,9 @@
 //! Where reports and recordings go.
 
 use crate::{
-    analysis::Analysis,
     cli::{Output, Reports},
     model::Chunk,
-    output::{DEFAULT_WIDTH, Format, View},
+    output::{DEFAULT_WIDTH, Findings, Format, View},
     recording::Writer,
     target::launch::invoking_user,
 };
@@ -120,19 +119,19 @@ impl<'a> Destinations<'a> {
     }
 
     /// Ends the recordings, and writes the reports.
-    pub fn save(&mut self, analysis: &Analysis<'_>) {
+    pub fn save(&mut self, findings: &Findings<'_>) {
         for (path, writer) in &mut self.recordings {
             self.failures.extend(writer.finish().with_context(|| failure(path)).err());
         }
         for (file, format) in &mut self.reports {
-            self.failures.extend(file.fill(|out| format.render(analysis, &self.options.view(), out)).err());
+            self.failures.extend(file.fill(|out| format.render(findings, &self.options.view(), out)).err());
         }
     }
 
     /// Prints the text report if no file was asked for, or if one failed, so that the run is not lost.
-    pub fn conclude(self, analysis: &Analysis<'_>) -> Result<()> {
+    pub fn conclude(self, findings: &Findings<'_>) -> Result<()> {
         if self.options.output.is_empty() || !self.failures.is_empty() {
-            print(|width, out| Format::Text.render(analysis, &View { width, ..self.options.view() }, out))?;
+            print(|width, out| Format::Text.render(findings, &View { width, ..self.options.view() }, out))?;
         }
         self.failures.into_iter().next().map_or(Ok(()), Err)
     }

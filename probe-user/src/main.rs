@@ -24,6 +24,7 @@ mod rewrite;
 mod run;
 mod serve;
 mod session;
+mod sparse;
 mod target;
 mod top;
 

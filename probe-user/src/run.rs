@@ -1,13 +1,13 @@
 //! One run from start to end: find the JVM, trace it, report. A recording takes the same path.
 
 use crate::{
-    analysis::Analysis,
     capture::{Capture, HELPER_LIBRARY, Helper},
     cli::{Options, Report},
     destination::Destinations,
     hotspot::Jvm,
     ledger::Ledger,
     model::Profile,
+    output::Findings,
     progress::Progress,
     recording, say,
     session::{self, Stop},
@@ -56,10 +56,10 @@ pub async fn run(options: &Options) -> Result<u8> {
         (None, None) => bail!("give --pid PID, or a command after --"),
     };
 
-    let analysis = Analysis::of(&profile);
-    destinations.save(&analysis);
+    let findings = Findings::of(&profile);
+    destinations.save(&findings);
     let status = launched.as_mut().map_or(Ok(0), launch::Launched::wait)?;
-    destinations.conclude(&analysis).map(|()| status)
+    destinations.conclude(&findings).map(|()| status)
 }
 
 async fn trace(
@@ -90,7 +90,7 @@ pub fn report(options: &Report) -> Result<()> {
     })?;
     let profile = ledger.profile();
     drop(ledger);
-    let analysis = Analysis::of(&profile);
-    destinations.save(&analysis);
-    destinations.conclude(&analysis)
+    let findings = Findings::of(&profile);
+    destinations.save(&findings);
+    destinations.conclude(&findings)
 }

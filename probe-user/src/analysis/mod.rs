@@ -10,7 +10,7 @@ pub mod threads;
 mod tree;
 
 pub use advice::hottest_own_methods;
-pub use tree::{Branch, CallTree};
+pub use tree::{Branch, CallTree, depth_first};
 
 use crate::model::{Context, Cpu, Method, MethodId, Profile, Source};
 use rustc_hash::FxHashMap;
@@ -73,15 +73,10 @@ impl<'a> Analysis<'a> {
     pub fn of(profile: &'a Profile) -> Self {
         let contexts = &profile.contexts;
         let mut totals: Vec<_> = contexts.iter().map(own_time).collect();
-        // Lists of children, as the first child and the next sibling; the last head is that of the roots.
-        let (mut heads, mut siblings) = (vec![None; contexts.len() + 1], vec![None; contexts.len()]);
-        for (index, context) in contexts.iter().enumerate().rev() {
-            let parent = context.parent.map_or(contexts.len(), |parent| parent as usize);
-            siblings[index] = heads[parent].replace(index as u32);
+        let parents: Vec<_> = contexts.iter().map(|context| context.parent).collect();
+        for (index, parent) in parents.iter().enumerate().rev() {
             let total = totals[index];
-            if let Some(parent) = totals.get_mut(parent) {
-                *parent += total;
-            }
+            parent.iter().for_each(|&parent| totals[parent as usize] += total);
         }
 
         let mut analysis = Self {
@@ -93,16 +88,12 @@ impl<'a> Analysis<'a> {
         // How often each method and edge is on the current path: only the outermost adds to a total.
         let (mut open_methods, mut open_edges) = (vec![0u32; profile.methods.len()], Vec::<u32>::new());
         let mut path: Vec<(usize, Option<usize>)> = Vec::new();
-        let mut next = heads[contexts.len()];
-        loop {
-            let Some(index) = next.map(|index| index as usize) else {
-                let Some((done, edge)) = path.pop() else { break };
+        for index in depth_first(&parents).into_iter().map(|index| index as usize) {
+            let context = &contexts[index];
+            while let Some((done, edge)) = path.pop_if(|(open, _)| Some(*open as u32) != context.parent) {
                 open_methods[contexts[done].method as usize] -= 1;
                 edge.into_iter().for_each(|edge| open_edges[edge] -= 1);
-                next = siblings[done];
-                continue;
-            };
-            let context = &contexts[index];
+            }
             let method = &mut analysis.methods[context.method as usize];
             method.calls = method.calls.saturating_add(context.calls);
             method.throws = method.throws.saturating_add(context.throws);
@@ -144,7 +135,6 @@ impl<'a> Analysis<'a> {
                 }
             }
             path.push((index, id));
-            next = heads[index];
         }
         // Sampling measures all code, so a method that was only seen waiting used no CPU that could be seen.
         if profile.run.source == Source::Sample {

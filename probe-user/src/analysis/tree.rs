@@ -1,8 +1,10 @@
 //! The call tree of all threads together.
 
 use super::{Total, own_time};
-use crate::model::{MethodId, Profile};
-use rustc_hash::FxHashMap;
+use crate::{
+    model::{MethodId, Profile},
+    sparse::Sparse,
+};
 
 #[derive(Default)]
 pub struct Branch {
@@ -26,7 +28,7 @@ pub struct CallTree {
 impl CallTree {
     pub fn of(profile: &Profile) -> Self {
         let mut branches = vec![Branch::default()];
-        let mut ids = FxHashMap::default();
+        let mut ids = Sparse::default();
         let mut branch_of = Vec::with_capacity(profile.contexts.len());
         for context in &profile.contexts {
             let parent = context.parent.map_or(0, |parent| branch_of[parent as usize]);
@@ -35,7 +37,7 @@ impl CallTree {
                 branches[parent].is_recursive = true;
                 parent
             } else {
-                *ids.entry((parent as u32, method, after_gap)).or_insert_with(|| {
+                ids.get_or_insert(parent as u32, (method, after_gap), || {
                     let id = branches.len();
                     branches[parent].children.push(id);
                     branches.push(Branch { method, after_gap, parent, ..Branch::default() });
@@ -67,4 +69,22 @@ impl CallTree {
         let branch = &self.branches[id];
         (branch.total.cpu.ns as u64, branch.total.off_cpu_ns, branch.calls, std::cmp::Reverse(branch.method))
     }
+}
+
+/// The nodes of a forest, each followed by its descendants. A parent must come before its children.
+///
+/// Counting places is much faster than following links, whose cache misses cannot overlap.
+pub fn depth_first(parents: &[Option<u32>]) -> Vec<u32> {
+    // Slot 0 is for the roots' parent.
+    let slot = |parent: Option<u32>| parent.map_or(0, |parent| parent as usize + 1);
+    let mut sizes = vec![1u32; parents.len() + 1];
+    parents.iter().enumerate().rev().for_each(|(id, &parent)| sizes[slot(parent)] += sizes[id + 1]);
+    // Where each node's next child goes.
+    let (mut places, mut order) = (vec![0; sizes.len()], vec![0; parents.len()]);
+    for (id, &parent) in parents.iter().enumerate() {
+        let place = places[slot(parent)];
+        (places[slot(parent)], places[id + 1]) = (place + sizes[id + 1], place + 1);
+        order[place as usize] = id as u32;
+    }
+    order
 }

@@ -4,6 +4,7 @@ use super::{Ledger, ids::Ids, probe_cost, weights::weighted};
 use crate::model::{
     Context, ContextId, Cpu, Lost, MethodId, NodeIndex, Profile, Source, Spot, StackId, ThreadId,
 };
+use crate::sparse::Sparse;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// What a stack hangs from.
@@ -14,9 +15,11 @@ struct Builder<'a, 'b> {
     ids: &'a mut Ids<'b>,
     contexts: Vec<Context>,
     /// `None` for a node whose method has no name, and for all below it.
-    of_nodes: FxHashMap<NodeIndex, Option<ContextId>>,
-    of_stacks: FxHashMap<(Base, StackId), Option<ContextId>>,
-    children: FxHashMap<(Base, MethodId), ContextId>,
+    of_nodes: Sparse<(), Option<ContextId>>,
+    /// By stack.
+    of_stacks: Sparse<Base, Option<ContextId>>,
+    /// By the parent's id plus one, or 0.
+    children: Sparse<(Option<ThreadId>, MethodId), ContextId>,
     lines: FxHashMap<(MethodId, u32), f64>,
     call_sites: FxHashSet<(MethodId, MethodId, u32)>,
 }
@@ -24,9 +27,7 @@ struct Builder<'a, 'b> {
 pub fn build(ledger: &Ledger, ids: &mut Ids<'_>, profile: &mut Profile) {
     let (contexts, of_nodes, of_stacks, children, lines, call_sites) = Default::default();
     let mut builder = Builder { ledger, ids, contexts, of_nodes, of_stacks, children, lines, call_sites };
-    let mut counts: Vec<_> = ledger.sums.counts.iter().collect();
-    counts.sort_unstable_by_key(|&(node, _)| node);
-    for (&node, counts) in counts {
+    for (&node, counts) in &ledger.sums.counts {
         let Some(context) = builder.of_node(node) else {
             profile.lose(Lost::UncountedCalls, counts.calls);
             continue;
@@ -70,10 +71,10 @@ impl Builder<'_, '_> {
     fn of_node(&mut self, node: NodeIndex) -> Option<ContextId> {
         let ancestors =
             std::iter::successors(Some(node), |&node| self.ledger.nodes.get(node as usize)?.parent);
-        let new: Vec<_> = ancestors.take_while(|node| !self.of_nodes.contains_key(node)).collect();
+        let new: Vec<_> = ancestors.take_while(|node| self.of_nodes.get(*node, ()).is_none()).collect();
         for index in new.into_iter().rev() {
             let node = self.ledger.nodes.get(index as usize)?;
-            let parent = node.parent.map(|parent| self.of_nodes[&parent]);
+            let parent = node.parent.and_then(|parent| self.of_nodes.get(parent, ()));
             let method = if parent == Some(None) { None } else { self.ids.method(node.method) };
             let thread = self.ids.thread(self.ledger.trees.get(&node.tree).copied().flatten());
             let context = method.map(|method| {
@@ -81,25 +82,29 @@ impl Builder<'_, '_> {
                 self.contexts.push(Context { parent, method, thread, after_gap, ..Context::default() });
                 self.contexts.len() as ContextId - 1
             });
-            self.of_nodes.insert(index, context);
+            self.of_nodes.get_or_insert(index, (), || context);
         }
-        self.of_nodes[&node]
+        self.of_nodes.get(node, ()).flatten()
     }
 
     fn of_stack(&mut self, base: Base, stack: Option<StackId>) -> Option<ContextId> {
-        let (new, known) = self.ledger.unknown_frames(stack, |id| self.of_stacks.get(&(base, id)).copied());
+        let (new, known) = self.ledger.unknown_frames(stack, |id| self.of_stacks.get(id, base));
         let (mut parent, thread) = (known.unwrap_or(base.0), base.1);
         for (id, frame) in new {
             if let Some(method) = self.ids.method(frame.method) {
                 let line = frame.parent.and_then(|caller| self.ledger.frames[caller as usize].line);
                 let caller = parent.map(|parent| self.contexts[parent as usize].method);
                 self.call_sites.extend(caller.zip(line).map(|(caller, line)| (caller, method, line)));
-                parent = Some(*self.children.entry(((parent, thread), method)).or_insert_with(|| {
-                    self.contexts.push(Context { parent, method, thread, ..Context::default() });
-                    self.contexts.len() as ContextId - 1
-                }));
+                parent = Some(self.children.get_or_insert(
+                    parent.map_or(0, |id| id + 1),
+                    (thread, method),
+                    || {
+                        self.contexts.push(Context { parent, method, thread, ..Context::default() });
+                        self.contexts.len() as ContextId - 1
+                    },
+                ));
             }
-            self.of_stacks.insert((base, id), parent);
+            self.of_stacks.get_or_insert(id, base, || parent);
         }
         parent
     }

@@ -14,7 +14,8 @@ use crate::model::{
 };
 use events::Events;
 use ids::Ids;
-use rustc_hash::FxHashMap;
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::collections::BTreeMap;
 
 /// Beyond this many pairs of thread and place, new pairs forget their thread.
@@ -39,8 +40,9 @@ pub struct Ledger {
 struct Sums {
     duration_ns: u64,
     timeline: Vec<Step>,
-    counts: FxHashMap<NodeIndex, Counts>,
-    samples: FxHashMap<Spot, u64>,
+    /// In the order in which they came, which is near that of their nodes and frames, and so kind to the caches.
+    counts: IndexMap<NodeIndex, Counts, FxBuildHasher>,
+    samples: IndexMap<Spot, u64, FxBuildHasher>,
     entries: FxHashMap<(MethodId, Option<MethodId>), u64>,
     times: FxHashMap<ThreadId, ThreadFigures>,
     events: Events,

@@ -7,7 +7,6 @@ use rustc_hash::FxHashMap;
 /// Threads with fewer samples are weighted together: alone, one that was never sampled would count for nothing.
 const ENOUGH_SAMPLES: f64 = 20.0;
 
-/// Sorted.
 pub fn weighted(sums: &Sums) -> Vec<(Spot, u64, Cpu)> {
     let mut totals = FxHashMap::<Option<ThreadId>, f64>::default();
     for (spot, &count) in &sums.samples {
@@ -30,9 +29,7 @@ pub fn weighted(sums: &Sums) -> Vec<(Spot, u64, Cpu)> {
     let weigh = |(&spot, &count): (&Spot, &u64)| {
         (spot, count, Cpu::sampled(count, weights.get(&spot.thread).copied().unwrap_or(pooled)))
     };
-    let mut samples: Vec<_> = sums.samples.iter().map(weigh).collect();
-    samples.sort_unstable_by_key(|&(spot, ..)| spot);
-    samples
+    sums.samples.iter().map(weigh).collect()
 }
 
 #[cfg(test)]

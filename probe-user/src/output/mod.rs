@@ -20,7 +20,7 @@ use crate::{
     model::{MethodId, Profile},
     plan::Pattern,
 };
-use std::io;
+use std::{cell::OnceCell, io};
 
 /// For text that does not go to a terminal.
 pub const DEFAULT_WIDTH: usize = 100;
@@ -35,6 +35,18 @@ pub enum Format {
     Pprof,
     Callgrind,
     Trace,
+}
+
+/// A profile, analysed when the first format needs that.
+pub struct Findings<'a> {
+    profile: &'a Profile,
+    analysis: OnceCell<Analysis<'a>>,
+}
+
+impl<'a> Findings<'a> {
+    pub fn of(profile: &'a Profile) -> Self {
+        Self { profile, analysis: OnceCell::new() }
+    }
 }
 
 pub struct View<'a> {
@@ -74,16 +86,17 @@ impl Format {
             .map(|(_, format)| format)
     }
 
-    pub fn render(self, analysis: &Analysis<'_>, view: &View<'_>, out: &mut dyn io::Write) -> io::Result<()> {
-        let profile = analysis.profile;
+    pub fn render(self, findings: &Findings<'_>, view: &View<'_>, out: &mut dyn io::Write) -> io::Result<()> {
+        let profile = findings.profile;
+        let analysis = || findings.analysis.get_or_init(|| Analysis::of(profile));
         match self {
-            Self::Text => text::render(analysis, view, out),
-            Self::Json => json::render(analysis, out),
-            Self::Html => html::render(analysis, view, out),
+            Self::Text => text::render(analysis(), view, out),
+            Self::Json => json::render(analysis(), out),
+            Self::Html => html::render(analysis(), view, out),
             Self::Svg => flame::render_svg(profile, view, out),
             Self::Folded => flame::render_folded(profile, view, out),
             Self::Pprof => pprof::render(profile, view, &Measure::ALL, out),
-            Self::Callgrind => callgrind::render(analysis, out),
+            Self::Callgrind => callgrind::render(analysis(), out),
             Self::Trace => trace::render(profile, view, out),
         }
     }

@@ -2,8 +2,9 @@
 
 use super::{View, names::Names, printable};
 use crate::model::{Activity, Kind, MethodId, Profile, Source, StackId, State, ThreadId};
+use crate::{analysis::depth_first, sparse::Sparse};
 use rustc_hash::FxHashMap;
-use std::io;
+use std::{cmp::Reverse, io};
 
 /// Frames below this depth hang from one marker, since a format that spells out each stack grows with its square.
 const MAX_DEPTH: u32 = 2048;
@@ -240,10 +241,10 @@ impl Stacks {
     /// Joins the threads.
     pub fn merged(self) -> Self {
         let (mut nodes, mut new_ids) = (vec![Node::default()], vec![0]);
-        let mut children = FxHashMap::with_capacity_and_hasher(self.nodes.len(), Default::default());
+        let mut children = Sparse::default();
         for node in &self.nodes[1..] {
             let parent = new_ids[node.parent as usize];
-            let id = *children.entry((parent, node.label)).or_insert_with(|| {
+            let id = children.get_or_insert(parent, node.label, || {
                 nodes.push(Node { parent, label: node.label, depth: node.depth, ..Node::default() });
                 nodes.len() as u32 - 1
             });
@@ -272,16 +273,21 @@ impl Stacks {
         } else {
             0.0
         };
-        let mut kept: Vec<_> = (1..totals.len()).filter(|&id| totals[id] > floor).collect();
-        let parent = |id: usize| self.nodes[id].parent as usize;
-        kept.sort_by(|&a, &b| parent(a).cmp(&parent(b)).then(totals[b].total_cmp(&totals[a])));
+        let all = (self.nodes.iter().zip(&totals).enumerate())
+            .map(|(id, (node, &total))| (node.parent as usize, total, id));
+        let mut kept: Vec<_> = all.skip(1).filter(|&(_, total, _)| total > floor).collect();
+        // Positive floats sort as their bits do.
+        kept.sort_unstable_by_key(|&(parent, total, id)| (parent, Reverse(total.to_bits()), id));
+        let mut first_child = vec![kept.len() as u32; totals.len()];
+        kept.iter().enumerate().rev().for_each(|(index, &(parent, ..))| first_child[parent] = index as u32);
 
-        let (mut nodes, mut pending) = (Vec::new(), vec![(0, 0)]);
-        while let Some((id, new_parent)) = pending.pop() {
-            let children = &kept[kept.partition_point(|&child| parent(child) < id)..];
-            let children = &children[..children.partition_point(|&child| parent(child) == id)];
-            let value = (totals[id] - children.iter().map(|&child| totals[child]).sum::<f64>()).max(0.0);
-            pending.extend(children.iter().rev().map(|&child| (child, nodes.len() as u32)));
+        let (mut nodes, mut pending) = (Vec::new(), vec![(0, totals[0], 0)]);
+        while let Some((new_parent, total, id)) = pending.pop() {
+            let children = &kept[first_child[id] as usize..];
+            let children = &children[..children.iter().take_while(|child| child.0 == id).count()];
+            let value = (total - children.iter().map(|child| child.1).sum::<f64>()).max(0.0);
+            pending
+                .extend(children.iter().rev().map(|&(_, total, child)| (nodes.len() as u32, total, child)));
             nodes.push(Node { parent: new_parent, value, ..self.nodes[id] });
         }
         (Self { nodes }, floor)
@@ -293,19 +299,16 @@ impl Stacks {
         spell: impl Fn(u32, &mut Vec<u8>),
         mut each: impl FnMut(&Node, &[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
-        // Lists of children, as the first child and the next sibling. 0 ends a list.
-        let (mut heads, mut siblings) = (vec![0; self.nodes.len()], vec![0; self.nodes.len()]);
-        for (id, node) in self.nodes.iter().enumerate().skip(1).rev() {
-            siblings[id] = std::mem::replace(&mut heads[node.parent as usize], id as u32);
-        }
-        let (mut stack, mut pending) = (Vec::new(), vec![(heads[0] as usize, 0)]);
-        while let Some((id, length)) = pending.pop() {
-            if id != 0 {
-                stack.truncate(length);
-                spell(self.nodes[id].label, &mut stack);
-                each(&self.nodes[id], &stack)?;
-                pending.extend([(siblings[id] as usize, length), (heads[id] as usize, stack.len())]);
-            }
+        let (mut stack, mut lengths) = (Vec::new(), vec![0]);
+        let parents: Vec<_> = self.nodes[1..].iter().map(|node| node.parent.checked_sub(1)).collect();
+        let ordered: Vec<_> =
+            depth_first(&parents).into_iter().map(|id| self.nodes[id as usize + 1]).collect();
+        for node in &ordered {
+            lengths.truncate(node.depth as usize);
+            stack.truncate(lengths[lengths.len() - 1]);
+            spell(node.label, &mut stack);
+            lengths.push(stack.len());
+            each(node, &stack)?;
         }
         Ok(())
     }

@@ -6,10 +6,9 @@ use super::{
     load,
 };
 use crate::{
-    analysis::Analysis,
     ledger::Ledger,
     model::{Chunk, Counts, Frame, Node, Probe, Profile, Spot},
-    output::{Format, Measure, View},
+    output::{Findings, Format, Measure, View},
 };
 use anyhow::Result;
 use flate2::read::GzDecoder;
@@ -38,7 +37,7 @@ fn sum(chunks: Vec<Chunk>) -> Profile {
 
 fn render(profile: &Profile, format: Format, measure: Measure) -> Result<Vec<u8>> {
     let mut out = Vec::new();
-    format.render(&Analysis::of(profile), &View { focus: &[], width: 100, measure }, &mut out)?;
+    format.render(&Findings::of(profile), &View { focus: &[], width: 100, measure }, &mut out)?;
     Ok(out)
 }
 
