@@ -103,23 +103,32 @@ pub fn uncolored(reference: u64) -> u64 {
 }
 
 impl Heap {
+    /// Where the reference is that a field of HotSpot's own stands for.
     #[inline(always)]
-    fn root(&self, memory: &impl Memory, base: u64, offset: u32) -> Option<u64> {
-        let root = pointer(memory, base, offset)?;
-        if self.has_handles != 0 { pointer(memory, root, 0) } else { Some(root) }.map(uncolored)
+    pub fn root(&self, memory: &impl Memory, base: u64, offset: u32) -> Option<u64> {
+        if self.has_handles != 0 {
+            pointer(memory, base, offset)
+        } else {
+            Some(base.wrapping_add(offset.into()))
+        }
+    }
+
+    #[inline(always)]
+    fn rooted(&self, memory: &impl Memory, base: u64, offset: u32) -> Option<u64> {
+        pointer(memory, self.root(memory, base, offset)?, 0).map(uncolored)
     }
 
     /// `None` unless `java_thread` is a live `JavaThread`.
     #[inline(always)]
     pub fn thread_object(&self, memory: &impl Memory, java_thread: u64) -> Option<u64> {
-        let thread = self.root(memory, java_thread, self.thread_object)?;
+        let thread = self.rooted(memory, java_thread, self.thread_object)?;
         (self.native_thread != 0 && memory.field(thread, self.native_thread) == Some(java_thread))
             .then_some(thread)
     }
 
     #[inline(always)]
     pub fn monitor_object(&self, memory: &impl Memory, monitor: u64) -> Option<u64> {
-        self.root(memory, monitor, self.monitor_object)
+        self.rooted(memory, monitor, self.monitor_object)
     }
 
     #[inline(always)]
@@ -167,7 +176,7 @@ impl Heap {
     pub fn awaited(&self, memory: &impl Memory, java_thread: u64) -> Option<Awaited> {
         match memory.field::<[u64; 3]>(java_thread, self.pending_monitor)? {
             [0, _, 0] => {
-                let thread = self.root(memory, java_thread, self.thread_object)?;
+                let thread = self.rooted(memory, java_thread, self.thread_object)?;
                 self.reference(memory, thread, self.park_blocker).map(Awaited::Blocker)
             }
             [0, _, monitor] => Some(Awaited::Notification(monitor)),

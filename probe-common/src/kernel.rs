@@ -148,7 +148,11 @@ pub struct Sleep {
     pub in_safepoints_ns: u64,
     /// HotSpot's structure for the thread, once it is known to be a Java thread.
     pub java_thread: u64,
-    /// The class that it last parked on, and the state that this means.
+    /// Where the reference to its `Thread` object is.
+    pub root: u64,
+    /// When it last parked: the futex, the object, its class, and the state that this means.
+    pub parker: u64,
+    pub blocker: u64,
     pub class: u64,
     pub class_state: u64,
 }

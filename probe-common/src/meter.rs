@@ -16,8 +16,9 @@ pub struct Meter {
 
 impl Meter {
     /// The chance to give an event, in proportion to its `size`, so that about `budget` a second are kept.
+    /// While the sizes of a second add up to no more than `whole`, all are.
     #[inline(always)]
-    pub fn chance(&mut self, now_ns: u64, size: u64, budget: u64) -> u32 {
+    pub fn chance(&mut self, now_ns: u64, size: u64, whole: u64, budget: u64) -> u32 {
         let age = now_ns.wrapping_sub(self.window_ns);
         if age >= WINDOW_NS {
             let previous_total = if age < 2 * WINDOW_NS { self.total } else { 0 };
@@ -25,7 +26,7 @@ impl Meter {
         }
         self.total = self.total.wrapping_add(size);
         let (share, total) = (size.wrapping_mul(budget), self.total.max(self.previous_total));
-        if share >= total {
+        if share.max(whole) >= total {
             return CERTAIN;
         }
         (share.wrapping_mul(CERTAIN.into()).checked_div(total).unwrap_or(0) as u32).max(1)
@@ -46,15 +47,15 @@ mod tests {
     /// The expected number of events kept in the third second.
     fn kept(rate: u64, size: impl Fn(u64) -> u64) -> f64 {
         let mut meter = Meter::default();
-        let chances =
-            (0..3 * rate).map(|event| meter.chance(WINDOW_NS + event * WINDOW_NS / rate, size(event), 100));
+        let chances = (0..3 * rate)
+            .map(|event| meter.chance(WINDOW_NS + event * WINDOW_NS / rate, size(event), 300, 100));
         chances.collect::<Vec<_>>()[2 * rate as usize..].iter().map(|&chance| f64::from(chance)).sum::<f64>()
             / f64::from(CERTAIN)
     }
 
     #[test]
     fn rare_events_are_all_kept_and_frequent_ones_to_the_budget() {
-        assert_eq!(kept(100, |_| 1), 100.0);
+        assert_eq!(kept(300, |_| 1), 300.0);
         assert!((kept(100_000, |_| 1) - 100.0).abs() < 1.0);
         assert!((kept(10_000, |event| 1 + event % 50) - 100.0).abs() < 1.0);
         assert_eq!([either(CERTAIN / 2, CERTAIN / 2), either(1, CERTAIN)], [CERTAIN / 4 * 3, CERTAIN]);

@@ -17,7 +17,7 @@ use aya_ebpf::{
 };
 use probe_common::{
     events::state,
-    heap::Awaited,
+    heap::{Awaited, uncolored},
     kernel::{Loss, Thread},
     meter::{CERTAIN, Meter, either},
     shadow::Frames,
@@ -28,30 +28,32 @@ const FUTEX: u64 = 202;
 /// The operation and value with which glibc sleeps for a mutex.
 const WAIT_PRIVATE: u8 = 128;
 const CONTENDED: u32 = 2;
+/// A thread parks on one of two neighbouring words of its own.
+const CONDITION_BYTES: u64 = 8;
 /// A thread that has not slept for this long must not be crowded out by those that do all the time.
 const SELDOM_NS: u64 = 50_000_000;
 /// A thread that looks at its monitor and goes back to sleep takes less.
 const GLANCE_NS: u64 = 1_000_000;
 
-/// Each with its stack walks a second, on each CPU.
+/// A meter, the waits a second up to which all are walked, and the walks a second beyond that; on each CPU.
 #[derive(Clone, Copy)]
-struct Budget(u32, u64);
+struct Budget(u32, u64, u64);
 
-const LOCKS: Budget = Budget(0, 300);
-const LONG_LOCKS: Budget = Budget(1, 100);
-const SELDOM: Budget = Budget(2, 100);
-const OFTEN: Budget = Budget(3, 30);
-const IN_TIMED_CALLS: Budget = Budget(4, 2000);
+const LOCKS: Budget = Budget(0, 400, 25);
+const LONG_LOCKS: Budget = Budget(1, 0, 50);
+const SELDOM: Budget = Budget(2, 100, 25);
+const OFTEN: Budget = Budget(3, 30, 15);
+const IN_TIMED_CALLS: Budget = Budget(4, 2000, 1000);
 
 #[map]
 static METERS: PerCpuArray<Meter> = PerCpuArray::with_max_entries(5, 0);
 
 /// The chance, and whether it came true.
 #[inline(always)]
-fn draw(Budget(meter, budget): Budget, size: u64, now: u64) -> (u32, bool) {
+fn draw(Budget(meter, whole, budget): Budget, size: u64, now: u64) -> (u32, bool) {
     // SAFETY: interrupts are off in the programs that use this CPU's meters.
     let chance =
-        METERS.get_ptr_mut(meter).map_or(0, |meter| unsafe { &mut *meter }.chance(now, size, budget));
+        METERS.get_ptr_mut(meter).map_or(0, |meter| unsafe { &mut *meter }.chance(now, size, whole, budget));
     // SAFETY: the helper has no preconditions.
     (chance, unsafe { bpf_get_prandom_u32() } % CERTAIN < chance)
 }
@@ -62,16 +64,28 @@ pub fn leave(run: Run, thread: &mut Thread, is_asleep: bool, now: u64) -> bool {
     let (current, is_timed) = (Current::get(), slow::is_in_call(thread));
     let (system_call, address) =
         (volatile(&current.registers().orig_rax), volatile(&current.registers().rdi));
+    let in_safepoints_ns = safepoints::clock(run, now);
+    if core::mem::replace(&mut thread.sleep.in_safepoints_ns, in_safepoints_ns) != in_safepoints_ns {
+        // A collection may have put another object in the blocker's place.
+        thread.sleep.parker = 0;
+    }
     let (was_open, monitor) = (thread.wait.activity.state != state::RUNNING, thread.sleep.monitor);
     let mut found = state::OTHER;
+    thread.sleep.futex = if system_call == FUTEX { address } else { 0 };
     // On its way out of a wait, a thread may sleep once more, for a mutex of HotSpot's own.
     let is_mutex = volatile(&current.registers().rsi) as u8 == WAIT_PRIVATE
         && volatile(&current.registers().rdx) as u32 == CONTENDED;
     if was_open || (is_asleep && system_call == FUTEX && !is_mutex) {
-        found = classify(thread, current.field(config!(task.tls)));
+        found = if system_call == FUTEX && address.abs_diff(thread.sleep.parker) < CONDITION_BYTES {
+            same_blocker(thread)
+        } else {
+            state::OTHER
+        };
+        if found == state::OTHER {
+            found = classify(thread, current.field(config!(task.tls)));
+        }
     }
-    thread.sleep.futex = if system_call == FUTEX { address } else { 0 };
-    thread.sleep.in_safepoints_ns = safepoints::clock(run, now);
+
     if was_open {
         let is_same = monitor == thread.sleep.monitor || thread.wait.activity.state == state::UNKNOWN;
         if found == state::MONITOR && is_same && now.wrapping_sub(thread.wait.until_ns) < GLANCE_NS {
@@ -111,6 +125,17 @@ fn resume(thread: &mut Thread) -> bool {
     was_unknown
 }
 
+/// A pool's thread parks on the same object all day, which two reads can tell. Otherwise this gives `OTHER`.
+#[inline(always)]
+fn same_blocker(thread: &mut Thread) -> u32 {
+    let sleep = &mut thread.sleep;
+    let blocker = HEAP.get(0).and_then(|heap| {
+        heap.reference(&UserMemory, uncolored(UserMemory.read(sleep.root)?), heap.park_blocker)
+    });
+    sleep.monitor = 0;
+    if blocker == Some(sleep.blocker) { sleep.class_state as u32 } else { state::OTHER }
+}
+
 /// The state of a thread that sleeps on a futex. `tls` is its thread pointer, and the JVM's memory is current.
 #[inline(never)]
 fn classify(thread: &mut Thread, tls: u64) -> u32 {
@@ -120,7 +145,8 @@ fn classify(thread: &mut Thread, tls: u64) -> u32 {
         if java_thread != sleep.java_thread {
             sleep.java_thread = 0;
             heap.thread_object(&UserMemory, java_thread)?;
-            sleep.java_thread = java_thread;
+            (sleep.java_thread, sleep.root) =
+                (java_thread, heap.root(&UserMemory, java_thread, heap.thread_object)?);
         }
         Some(match heap.awaited(&UserMemory, java_thread)? {
             Awaited::Monitor(monitor) => (sleep.monitor = monitor, state::MONITOR).1,
@@ -131,7 +157,7 @@ fn classify(thread: &mut Thread, tls: u64) -> u32 {
                     sleep.class_state =
                         if heap.is_lock(&UserMemory, class) { state::PARK } else { state::IDLE }.into();
                 }
-                sleep.monitor = 0;
+                (sleep.monitor, sleep.blocker, sleep.parker) = (0, object, sleep.futex);
                 sleep.class_state as u32
             }
         })

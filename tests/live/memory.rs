@@ -47,7 +47,7 @@ fn assert_garbage(report: &Report, rounds: f64, tolerance: f64) {
 const ROUNDS: &str = "5000000";
 
 fn sample(jdk: &Jdk, flags: &[&str]) -> Result<Report> {
-    let mut jvm = Jvm::start(jdk.java().args(flags).args(["-Xmn64m", "Garbage", ROUNDS]))?;
+    let mut jvm = Jvm::start(jdk.java().args(flags).args(["-Xmn32m", "Garbage", ROUNDS]))?;
     let report = jvm.trace(&["--alloc"])?;
     assert_garbage(&report, ROUNDS.parse()?, 0.05);
     assert_contains(&report.text, "of it as Garbage$Crate in Garbage.crates");

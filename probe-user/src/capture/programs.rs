@@ -30,7 +30,7 @@ pub struct Programs {
     sites: Array<MapData, OperandBytes>,
     site_count: u32,
     /// The links that aya does not hold.
-    links: BTreeMap<&'static str, OwnedFd>,
+    links: Vec<(&'static str, OwnedFd)>,
 }
 
 /// The verifier's log runs to pages, so it is kept for `-v`.
@@ -73,7 +73,7 @@ impl Programs {
     pub fn new(mut ebpf: Ebpf) -> Result<Self> {
         let multi = MultiUprobes::new(OBJECT, &ebpf)?;
         let sites = super::mapped::take(&mut ebpf, "SITES")?.try_into()?;
-        Ok(Self { ebpf, multi, sites, site_count: 0, links: BTreeMap::new() })
+        Ok(Self { ebpf, multi, sites, site_count: 0, links: Vec::new() })
     }
 
     pub fn attach_scheduler(&mut self, sampler: &str, rate: u32) -> Result<Timer> {
@@ -115,7 +115,7 @@ impl Programs {
         }
         for (name, sites) in by_program {
             match self.multi.attach(name, file, pid, &sites) {
-                Ok(link) => drop(self.links.insert(name, link)),
+                Ok(link) => self.links.push((name, link)),
                 Err(error) => {
                     log::debug!("{name} is attached through perf events: {error:#}");
                     let probe = program::<UProbe>(&mut self.ebpf, name)?;
@@ -134,7 +134,7 @@ impl Programs {
 
     /// Takes out all probes of this event's program.
     pub fn detach(&mut self, event: Event) {
-        self.links.remove(program_for(event));
+        self.links.retain(|&(name, _)| name != program_for(event));
         let _ = program::<UProbe>(&mut self.ebpf, program_for(event)).map(UProbe::unload);
     }
 }

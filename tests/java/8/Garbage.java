@@ -17,11 +17,12 @@ public class Garbage {
         crates(1);
         Stage.play(() -> {
             Thread thread = new Thread(() -> {
-                for (int i = 0, left = rounds / 100; i < rounds; i++) {
-                    int first = random.nextInt(51);
-                    crates(first);
+                for (int i = 0, left = rounds / 100, ahead = 0; i < rounds; i++) {
+                    // Fifty on average, and in no rhythm.
+                    int next = i == rounds - 1 ? 0 : random.nextInt(51);
+                    crates(50 - ahead + next);
+                    ahead = next;
                     bytes();
-                    crates(50 - first);
                     // Exactly one for each hundred rounds, anywhere among them all.
                     if (random.nextInt(rounds - i) < left) { longs(); left--; }
                 }

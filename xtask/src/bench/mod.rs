@@ -1,9 +1,11 @@
 //! Runs jvmprobe and its peers on the same work, in turns, and prints ratios of medians as Markdown.
 
+mod budget;
 mod peers;
 mod sampling;
 mod start_up;
 mod views;
+mod waits;
 pub mod workload;
 
 use anyhow::Result;
@@ -31,8 +33,12 @@ pub struct Options {
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Part {
     Sampling,
+    Waits,
+    Budget,
     Calls,
     H2,
+    Javac,
+    Clojure,
     Usdt,
     StartUp,
     Rendering,
@@ -52,15 +58,32 @@ pub fn run(options: &Options) -> Result<()> {
     if wants(Part::Sampling) {
         sampling::run(options.async_profiler.as_deref())?;
     }
-    let mut exact = vec![Tool::Untraced, Tool::Weave, Tool::Jfr];
-    exact.extend(options.async_profiler.clone().map(Tool::AsyncProfiler));
-
-    for (part, workload) in [(Part::Calls, Workload::Calls), (Part::H2, Workload::H2)] {
+    if wants(Part::Waits) {
+        waits::run(options.rounds)?;
+    }
+    if wants(Part::Budget) {
+        budget::run()?;
+    }
+    let peers: Vec<_> =
+        [Tool::Jfr].into_iter().chain(options.async_profiler.clone().map(Tool::AsyncProfiler)).collect();
+    let timing: &[&[&str]] = &[&[], &["--slow", "50ms"], &["--latency"]];
+    for (part, workload, ours) in [
+        (Part::Calls, Workload::Calls, timing),
+        (Part::H2, Workload::H2, &timing[..1]),
+        (Part::Javac, Workload::Javac, &timing[..1]),
+        (Part::Clojure, Workload::Clojure, &timing[..1]),
+    ] {
         if wants(part) {
-            let times = compare(workload, 25, &exact, options.rounds)?;
-            let added = |tool: usize| times[tool] - times[0];
-            for (peer, name) in exact.iter().enumerate().skip(2) {
-                println!("jvmprobe adds {:.1}x less time than {name}.", added(peer) / added(1));
+            let ours = ours.iter().map(|options| Tool::Weave(options));
+            let tools: Vec<_> = [Tool::Untraced].into_iter().chain(peers.clone()).chain(ours).collect();
+            let times = compare(workload, 25, &tools, options.rounds)?;
+            let added: Vec<_> =
+                tools.iter().zip(&times).skip(1).map(|(tool, time)| (tool, time - times[0])).collect();
+            let (theirs, ours) = added.split_at(peers.len());
+            for ((our_tool, our_time), (peer, their_time)) in
+                ours.iter().flat_map(|ours| theirs.iter().map(move |theirs| (ours, theirs)))
+            {
+                println!("{our_tool} adds {:.1}x less time than {peer}.", their_time / our_time);
             }
         }
     }

@@ -12,7 +12,8 @@ use std::{
 #[derive(Clone)]
 pub enum Tool {
     Untraced,
-    Weave,
+    /// With these further options.
+    Weave(&'static [&'static str]),
     Jfr,
     AsyncProfiler(PathBuf),
     ProbesOn,
@@ -25,7 +26,9 @@ impl fmt::Display for Tool {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
             Self::Untraced => "Untraced",
-            Self::Weave => "jvmprobe `--trace`",
+            Self::Weave(options) => {
+                return write!(formatter, "jvmprobe `{}`", [&["--trace"], *options].concat().join(" "));
+            }
             Self::Jfr => "JFR method timing",
             Self::AsyncProfiler(_) => "async-profiler `trace`",
             Self::ProbesOn => "`-XX:+DTraceMethodProbes` alone",
@@ -43,7 +46,7 @@ impl Tool {
     /// Nanoseconds per unit of work, in a new JVM. It is killed at the end, and its tracer with it.
     pub fn measure(&self, workload: Workload, jdk: &Jdk) -> Result<f64> {
         let flags = match self {
-            Self::Untraced | Self::Weave => vec![],
+            Self::Untraced | Self::Weave(_) => vec![],
             Self::Jfr => {
                 vec![format!("-XX:StartFlightRecording:method-timing={}", jfr_filter(workload, jdk)?)]
             }
@@ -63,8 +66,12 @@ impl Tool {
         };
         let mut jvm = workload.start(jdk, &flags)?;
         let _tracer = match self {
-            Self::Weave => Some(
-                Tracer::attach(jvm.pid(), &["--budget", "off", "--trace", &workload.patterns().join(",")])?.0,
+            Self::Weave(options) => Some(
+                Tracer::attach(
+                    jvm.pid(),
+                    &[*options, &["--budget", "off", "--trace", &workload.patterns().join(",")]].concat(),
+                )?
+                .0,
             ),
             Self::Usdt => Some(Tracer::attach(jvm.pid(), &[])?.0),
             Self::EmptyProbes => Some(bpftrace(EMPTY_SCRIPT, jdk, &jvm)?),

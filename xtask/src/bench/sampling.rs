@@ -15,7 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-const SECONDS: usize = 40;
+const SECONDS: usize = 20;
 const DEFAULT_RATE: f64 = 100.0;
 const BPF_STATISTICS: &str = "/proc/sys/kernel/bpf_stats_enabled";
 
@@ -40,18 +40,20 @@ pub fn run(async_profiler: Option<&Path>) -> Result<()> {
         let start_ms = median(&(0..9).map(start).collect::<Result<Vec<_>>>()?);
 
         let tracer = Tracer::attach(jvm.pid(), &[])?;
-        let [timer, programs, loader] = cost(&mut jvm, tracer.0.pid(), tick_ns)?.map(|share| 100.0 * share);
+        let cost = cost(jvm.pid(), tracer.0.pid(), tick_ns, || {
+            jvm.catch_up();
+            readings(&mut jvm, SECONDS).map(drop)
+        })?;
         let megabytes = memory(tracer.0.pid())? / 1e6;
         let whole = 100.0 * tracer.stop()?.whole_share();
         let gap = async_profiler.map(|home| widest_gap(home, &jvm)).transpose()?.map_or("-".into(), figure);
-        let cost = format!("{timer:.2} + {programs:.2} + {loader:.2} = {:.2}%", timer + programs + loader);
         println!("| {workload} | {whole:.2}% | {gap} | {start_ms:.0} | {cost} | {megabytes:.0} |");
     }
     Ok(())
 }
 
 /// What one interrupt takes from a busy thread: the time that this thread loses with a fast timer, less without.
-fn tick_ns(idle_jvm: &Running) -> Result<f64> {
+pub fn tick_ns(idle_jvm: &Running) -> Result<f64> {
     const RATE: u32 = 5000;
     let lost_per_second = || {
         let (start, mut lost) = (Instant::now(), Duration::ZERO);
@@ -69,22 +71,22 @@ fn tick_ns(idle_jvm: &Running) -> Result<f64> {
 }
 
 /// Shares of the JVM's CPU time, once the loader has read its symbol tables.
-fn cost(jvm: &mut Running, loader: u32, tick_ns: f64) -> Result<[f64; 3]> {
-    jvm.catch_up();
-    readings(jvm, 10)?;
+pub fn cost(pid: u32, loader: u32, tick_ns: f64, work: impl FnOnce() -> Result<()>) -> Result<String> {
+    std::thread::sleep(Duration::from_secs(8));
     let was_enabled = fs::read(BPF_STATISTICS)?;
     fs::write(BPF_STATISTICS, "1")?;
-    let (started, pid) = (Instant::now(), jvm.pid());
+    let started = Instant::now();
     let clocks = || [cpu_ns(pid), program_ns(loader), cpu_ns(loader)];
     let before = clocks();
-    let measured = readings(jvm, SECONDS);
+    let measured = work();
     let after = clocks();
     fs::write(BPF_STATISTICS, was_enabled)?;
     measured?;
     let [jvm, programs, loader] = [0, 1, 2].map(|clock| after[clock] - before[clock]);
     let ticks =
         DEFAULT_RATE * started.elapsed().as_secs_f64() * std::thread::available_parallelism()?.get() as f64;
-    Ok([ticks * tick_ns, programs, loader].map(|ns| ns / jvm))
+    let [timer, programs, loader] = [ticks * tick_ns, programs, loader].map(|ns| 100.0 * ns / jvm);
+    Ok(format!("{timer:.2} + {programs:.2} + {loader:.2} = {:.2}%", timer + programs + loader))
 }
 
 fn sum_over(folder: String, file: &str, number: impl Fn(&str) -> Option<f64>) -> f64 {

@@ -8,7 +8,7 @@ use crate::{
 };
 use std::io::{self, Write};
 
-const LOCKS: usize = 6;
+const LOCKS: usize = 5;
 const OPEN_WAITS: usize = 6;
 /// The share of the run that makes a lock worth a sentence at the top.
 const NOTABLE: f64 = 0.05;

@@ -21,8 +21,15 @@ impl Report<'_> {
     }
 
     pub(super) fn frame(&self, frame: &Frame) -> String {
-        self.names.short(frame.method, NAME_WIDTH)
-            + &frame.line.map(|line| format!(":{line}")).unwrap_or_default()
+        let method = self.method(frame.method);
+        // A line tells overloads apart.
+        let with_line = |line| {
+            format!(
+                "{}:{line}",
+                shorten(&format!("{}.{}", simple_class(&method.class), printable(&method.name)), NAME_WIDTH)
+            )
+        };
+        frame.line.map_or_else(|| self.names.short(frame.method, NAME_WIDTH), with_line)
     }
 
     /// From the first frame outside the JDK, if there is one.
