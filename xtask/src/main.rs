@@ -2,6 +2,7 @@
 
 mod bench;
 mod dist;
+mod fuzz;
 mod impact;
 mod soak;
 mod vm;
@@ -42,6 +43,8 @@ enum Task {
     Impact(impact::Options),
     /// Build a tarball and a .deb in target/dist, with a helper that loads on glibc 2.17 and later
     Dist,
+    /// Fuzz a parser that reads what the JVM controls
+    Fuzz(fuzz::Options),
 }
 
 fn main() -> Result<()> {
@@ -50,6 +53,7 @@ fn main() -> Result<()> {
         Task::Test { filter } => test(filter),
         Task::Bench(options) => bench::run(&options),
         Task::Dist => dist::run(),
+        Task::Fuzz(options) => fuzz::run(&options),
         Task::Vm { filter } => vm::run(filter),
         Task::Soak(options) => as_root(|| soak::run(&options)),
         Task::Impact(options) => as_root(|| impact::run(&options)),

@@ -14,7 +14,7 @@ use tempfile::TempDir;
 /// The cloud kernel is smaller, but cannot mount the host's folders.
 const KERNEL_PACKAGE: &str = "linux-image-amd64";
 /// What mounting the host's folders takes, in the order of loading.
-const MODULES: &str = "virtio virtio_ring virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci netfs fscache 9pnet 9pnet_virtio 9p";
+const MODULES: &str = "virtio_ring virtio virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci netfs fscache 9pnet 9pnet_virtio 9p";
 const PASSED: &str = "The tests ended with status 0";
 
 pub fn run(filter: Option<String>) -> Result<()> {
@@ -25,7 +25,8 @@ pub fn run(filter: Option<String>) -> Result<()> {
     let (kernel, work) = (kernel()?, TempDir::new()?);
 
     let jdks = Jdk::VERSIONS.into_iter().map(Jdk::find).collect::<Result<Vec<_>>>()?;
-    let mut folders = BTreeSet::from(["/usr".into(), "/etc".into(), workspace().into(), target_folder()]);
+    let mut folders =
+        BTreeSet::from(["/usr".into(), "/etc".into(), workspace().into(), target_folder(), setup::cache()]);
     folders.extend(jdks.iter().map(|jdk| jdk.home.clone()));
     let is_outermost = |folder: &&PathBuf| !folder.ancestors().skip(1).any(|outer| folders.contains(outer));
     let folders: Vec<_> = folders.iter().filter(is_outermost).collect();
@@ -95,7 +96,7 @@ fn boot(kernel: &Path, archive: &Path, folders: &[&PathBuf]) -> Result<()> {
         "-accel tcg -cpu max -smp 2 -m 4G -nodefaults -nic none -display none -serial stdio -no-reboot"
             .split(' '),
     )
-    .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off", "-initrd"])
+    .args(["-append", "console=ttyS0 quiet no_timer_check panic=-1 mitigations=off", "-initrd"])
     .arg(archive)
     .arg("-kernel")
     .arg(kernel.join("vmlinuz"));
