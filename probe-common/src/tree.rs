@@ -9,8 +9,6 @@ use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const BUCKETS: u32 = 12;
-/// Allows some 12,000 distinct callees of one caller.
-const LONGEST_CHAIN: u32 = 1024;
 /// The JVM reserves address space for this many nodes, once.
 pub const MAX_CAPACITY: u32 = 1 << 21;
 
@@ -118,6 +116,12 @@ pub trait Arena {
     fn node(&self, id: NodeId) -> Option<&Node>;
     fn detail(&self, id: NodeId) -> Option<&Detail>;
 
+    /// Allows some 12,000 distinct callees of one caller.
+    #[inline(always)]
+    fn longest_chain(&self) -> u32 {
+        1024
+    }
+
     #[inline(always)]
     fn header(&self) -> Option<&Header> {
         let node: *const Node = self.node(NodeId::HEADER)?;
@@ -200,7 +204,7 @@ fn search<A: Arena + ?Sized>(arena: &A, parent: NodeId, key: Key) -> Option<Sear
         return None;
     }
     let mut link = arena.node(parent)?.children.get(opaque(bucket(key)))?;
-    for _ in 0..LONGEST_CHAIN {
+    for _ in 0..arena.longest_chain() {
         let id = link.get();
         if id == NodeId::NONE {
             return Some(Search::Missing(link));

@@ -98,6 +98,12 @@ impl Arena for Run {
         config!(node_capacity)
     }
 
+    /// The verifier of Linux 6.1 keeps every branch of the five searches of a call, and has room for 8,192.
+    #[inline(always)]
+    fn longest_chain(&self) -> u32 {
+        320
+    }
+
     #[inline(always)]
     fn node(&self, id: NodeId) -> Option<&Node> {
         NODES.get(id.index())

@@ -28,7 +28,8 @@ fn run_linker(ir: &str, exports: &[&str], optimize: OptLevel, form: OutputType, 
     let linker = Linker::new(LinkerOptions {
         target: Some(c"bpfel".into()),
         cpu: Cpu::V3,
-        cpu_features: c"".into(),
+        // Otherwise an unaligned field is read a byte at a time, and the bytes fill the 512 bytes of stack.
+        cpu_features: c"+allows-misaligned-mem-access".into(),
         optimize,
         unroll_loops: false,
         ignore_inline_never: false,

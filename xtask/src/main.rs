@@ -126,19 +126,17 @@ fn test(filter: Option<String>) -> Result<()> {
     binaries.iter().try_for_each(|(_, binary)| run(setup::as_root(binary).args(&filter)))
 }
 
-/// Returns the name and the path of each test binary.
-fn build_tests() -> Result<Vec<(String, String)>> {
+/// Returns the path of each test binary.
+fn build_tests(choice: &[&str]) -> Result<Vec<String>> {
     build_for_every_jdk()?;
     let packages = ["probe-common", "jvmprobe", "jvmprobe-tests"].map(|package| ["--package", package]);
     let mut build = cargo();
     build
         .args(["test", "--release", "--locked", "--no-run", "--message-format=json-render-diagnostics"])
-        .args(packages.as_flattened());
+        .args(packages.as_flattened()).args(choice);
     let built = build.stderr(Stdio::inherit()).output()?;
     ensure!(built.status.success(), "the tests did not compile");
     let messages = serde_json::Deserializer::from_slice(&built.stdout).into_iter::<Value>().flatten();
-    let binary = |message: Value| {
-        Some((message["target"]["name"].as_str()?.into(), message["executable"].as_str()?.into()))
-    };
-    Ok(messages.filter(|message| message["profile"]["test"] == true).filter_map(binary).collect())
+    let tests = messages.filter(|message| message["profile"]["test"] == true);
+    Ok(tests.filter_map(|message| message["executable"].as_str().map(String::from)).collect())
 }

@@ -18,9 +18,8 @@ const MODULES: &str = "virtio_ring virtio virtio_pci_legacy_dev virtio_pci_moder
 const PASSED: &str = "The tests ended with status 0";
 
 pub fn run(filter: Option<String>) -> Result<()> {
-    let (_, tests) =
-        crate::build_tests()?.into_iter().find(|(name, _)| name == "live").context("no live tests")?;
-    setup::package("qemu-system-x86", "/usr/bin/qemu-system-x86_64")?;
+    let tests = crate::build_tests(&["--test", "live"])?.pop().context("no live tests")?;
+setup::package("qemu-system-x86", "/usr/bin/qemu-system-x86_64")?;
     setup::package("busybox-static", "/usr/share/doc/busybox-static")?;
     let (kernel, work) = (kernel()?, TempDir::new()?);
 
