@@ -13,7 +13,8 @@ cases! {
 fn every_program_loads(_: &Jdk) -> Result<()> {
     let (status, text) = outcome(&["doctor", "-v"])?;
     // The end of a verifier's log gives the reason.
-    let is_instruction = |line: &&str| line.trim_start().starts_with(|first: char| first.is_ascii_digit() || first == ';');
+    let is_instruction =
+        |line: &&str| line.trim_start().starts_with(|first: char| first.is_ascii_digit() || first == ';');
     let lines: Vec<_> = text.lines().filter(|line| !is_instruction(line)).collect();
     assert_eq!(status, Some(0), "{}", lines[lines.len().saturating_sub(60)..].join("\n"));
     assert_contains(&text, "kernel programs load");
@@ -27,7 +28,8 @@ fn sampling_and_weaving(jdk: &Jdk) -> Result<()> {
     assert_eq!(sampled.callers("Counts.failing").into_keys().collect::<Vec<_>>(), ["Counts.work"]);
     assert!(!sampled.list("allocations").is_empty());
 
-    let woven = jvm.trace(&["--trace", "Counts*", "--budget", "off", "--slow", "1ms", "--latency", "--alloc"])?;
+    let woven =
+        jvm.trace(&["--trace", "Counts*", "--budget", "off", "--slow", "1ms", "--latency", "--alloc"])?;
     assert_counts(&woven, 40_000);
     assert_slow_work(&woven);
     jvm.finish().map(drop)
@@ -42,5 +44,9 @@ fn method_probes(jdk: &Jdk) -> Result<()> {
 }
 
 fn assert_slow_work(report: &Report) {
-    assert!(report.list("slow_calls").iter().any(|call| report.name(&call["method"]) == "Counts.work"), "{}", report.text);
+    assert!(
+        report.list("slow_calls").iter().any(|call| report.name(&call["method"]) == "Counts.work"),
+        "{}",
+        report.text
+    );
 }

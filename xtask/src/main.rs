@@ -121,9 +121,9 @@ fn test(filter: Option<String>) -> Result<()> {
     } else {
         dist::remove();
     }
-    let binaries = build_tests()?;
+    let binaries = build_tests(&[])?;
     setup::readers()?;
-    binaries.iter().try_for_each(|(_, binary)| run(setup::as_root(binary).args(&filter)))
+    binaries.iter().try_for_each(|binary| run(setup::as_root(binary).args(&filter)))
 }
 
 /// Returns the path of each test binary.
@@ -133,7 +133,8 @@ fn build_tests(choice: &[&str]) -> Result<Vec<String>> {
     let mut build = cargo();
     build
         .args(["test", "--release", "--locked", "--no-run", "--message-format=json-render-diagnostics"])
-        .args(packages.as_flattened()).args(choice);
+        .args(packages.as_flattened())
+        .args(choice);
     let built = build.stderr(Stdio::inherit()).output()?;
     ensure!(built.status.success(), "the tests did not compile");
     let messages = serde_json::Deserializer::from_slice(&built.stdout).into_iter::<Value>().flatten();

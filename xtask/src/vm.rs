@@ -19,7 +19,7 @@ const PASSED: &str = "The tests ended with status 0";
 
 pub fn run(filter: Option<String>) -> Result<()> {
     let tests = crate::build_tests(&["--test", "live"])?.pop().context("no live tests")?;
-setup::package("qemu-system-x86", "/usr/bin/qemu-system-x86_64")?;
+    setup::package("qemu-system-x86", "/usr/bin/qemu-system-x86_64")?;
     setup::package("busybox-static", "/usr/share/doc/busybox-static")?;
     let (kernel, work) = (kernel()?, TempDir::new()?);
 
