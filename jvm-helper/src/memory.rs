@@ -145,7 +145,12 @@ pub fn map(capacity: u32, extras: Extras, maps: &[OwnedFd]) -> Result<Layout> {
     CAPACITY.store(capacity, SeqCst);
     trees().as_ref().and_then(Arena::header).context("too few nodes")?.live.set(1);
     let outermost_call = crate::callers::begin();
-    Ok(Layout { nodes: base as u64, windows: (base + WINDOWS) as u64, outermost_call })
+    Ok(Layout {
+        nodes: base as u64,
+        windows: (base + WINDOWS) as u64,
+        outermost_call,
+        mount: crate::threads::mount as *const () as u64,
+    })
 }
 
 /// Takes the maps out of the JVM. Woven code then finds no nodes, and counts nothing.

@@ -39,6 +39,12 @@ fn tid() -> u32 {
     TID.with(|tid| *tid)
 }
 
+/// The kernel probes this function's first instruction, and can emulate a `nop` without single-stepping.
+#[unsafe(naked)]
+pub extern "C" fn mount(is_leaving: u64) {
+    std::arch::naked_asm!("nop", "ret")
+}
+
 /// Starts keeping slots up to date.
 pub fn follow(env: &mut Env<'_>) -> Result<()> {
     let _ = ID_FIELD.set(env.get_field_id(jni_str!("java/lang/Thread"), jni_str!("tid"), jni_sig!("J"))?);
@@ -110,6 +116,8 @@ pub fn register(
         carrier.running.set(index + 1);
         if !is_virtual {
             carrier.resting.set(index + 1);
+        } else {
+            mount(0);
         }
     }
     Ok((index, slot))
@@ -157,7 +165,12 @@ pub fn ended(env: &mut Env<'_>, thread: &JObject<'_>) -> Result<()> {
 
 pub fn virtual_ended(env: &mut Env<'_>, thread: &JObject<'_>) -> Result<()> {
     let Some(trees) = memory::trees() else { return Ok(()) };
-    carrier(&trees).inspect(|carrier| carrier.running.set(carrier.resting.get()));
+    if let Some(carrier) = carrier(&trees) {
+        if carrier.running.get() != carrier.resting.get() {
+            mount(1);
+        }
+        carrier.running.set(carrier.resting.get());
+    }
     retire(env, &trees, thread, true)
 }
 
@@ -175,6 +188,7 @@ pub fn mounted(env: &mut Env<'_>, thread: &JObject<'_>) -> Result<()> {
     }
     slot.unmounted_ns.set(0);
     carrier_or_claim(&trees).inspect(|carrier| carrier.running.set(index + 1));
+    mount(0);
     Ok(())
 }
 
@@ -182,6 +196,9 @@ pub fn unmounted() -> Result<()> {
     let Some(trees) = memory::trees() else { return Ok(()) };
     if let Some(carrier) = carrier(&trees).filter(|carrier| carrier.running.get() != carrier.resting.get()) {
         let leaving = trees.slots.get(carrier.running.get().wrapping_sub(1) as usize);
+        if leaving.is_some() {
+            mount(1);
+        }
         carrier.running.set(carrier.resting.get());
         leaving.inspect(|slot| slot.unmounted_ns.set(now_ns()));
     }

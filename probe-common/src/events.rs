@@ -37,6 +37,8 @@ pub enum Event {
     SampledAllocation,
     /// In the helper. The argument is the method's key.
     OutermostCall,
+    /// In the helper. The argument is 0 as a virtual thread mounts, and 1 as it unmounts or ends.
+    Mount,
 }
 
 pub mod state {
@@ -176,7 +178,8 @@ pub struct ThreadStarted {
 #[repr(C)]
 pub struct Moment {
     pub tag: u32,
-    pub thread: u32,
+    /// A thread, or a virtual thread.
+    pub subject: u32,
     pub activity: Activity,
     /// The time in that activity, then in the run queue, up to `at_ns`.
     pub ns: u64,
@@ -191,6 +194,9 @@ pub struct Moment {
 pub struct SlowCall {
     pub tag: u32,
     pub thread: u32,
+    /// As in its moments.
+    pub subject: u32,
+    pub padding: u32,
     pub method: Key,
     /// 0 if it returned, 1 if it threw, and 2 if later calls hide which.
     pub ending: u32,

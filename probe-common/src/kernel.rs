@@ -128,6 +128,10 @@ pub struct Thread {
     pub lock_wait_ns: u64,
     pub stop: Stop,
     pub watch: Watch,
+    /// The thread or virtual thread that is in a traced call here, or 0; and since when.
+    pub in_call: u32,
+    pub is_mounting: u32,
+    pub in_call_ns: u64,
     pub allocating: Allocating,
     /// The time of the last method probe, less `off_cpu_ns` then.
     pub probed_ns: u64,

@@ -42,6 +42,40 @@ pub struct Watch {
     pub outermost_ns: u64,
 }
 
+/// A virtual thread, which the scheduler does not know. It is also observed as it mounts and unmounts.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Passenger {
+    /// That of its slot.
+    pub owner: i64,
+    pub watch: Watch,
+    /// Its own time off the CPU, and its carrier's when it was last observed.
+    pub away: Away,
+    pub carrier_away: Away,
+    /// The inner tid of its last carrier.
+    pub carrier: u32,
+    pub is_mounted: u32,
+}
+
+impl Passenger {
+    /// Added to its slot's index, this stands for it where a tid stands for a platform thread.
+    pub const MARK: u32 = 1 << 31;
+
+    /// Brings its times up to `now_ns`, on a carrier with these.
+    #[inline(always)]
+    pub fn catch_up(&mut self, carrier_away: &Away, carrier_observed_ns: u64, now_ns: u64) {
+        if self.is_mounted != 0 {
+            self.away = self.away.since(&self.carrier_away.since(carrier_away));
+            self.watch.observed_ns = self.watch.observed_ns.max(carrier_observed_ns);
+        } else if self.watch.observed_ns != 0 {
+            self.away.other_ns =
+                self.away.other_ns.wrapping_add(now_ns.saturating_sub(self.watch.observed_ns));
+            self.watch.observed_ns = now_ns;
+        }
+        (self.carrier_away, self.is_mounted) = (*carrier_away, 1);
+    }
+}
+
 /// Roots and gates count as no node.
 #[inline(always)]
 fn call_at(trees: &impl Arena, id: NodeId) -> NodeId {
@@ -97,6 +131,8 @@ impl Watch {
                 ended(&mut SlowCall {
                     tag: tag::SLOW_CALL,
                     thread: 0,
+                    subject: 0,
+                    padding: 0,
                     method,
                     ending,
                     start_ns,

@@ -131,6 +131,8 @@ pub struct Layout {
     pub windows: u64,
     /// A function that is called with a method's key, for the kernel to walk its callers.
     pub outermost_call: u64,
+    /// And one that is called for a mount or an unmount.
+    pub mount: u64,
 }
 
 /// What the helper and the generated probe class know each other by.

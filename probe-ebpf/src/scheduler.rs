@@ -65,7 +65,7 @@ fn arrive(run: Run, thread: &mut Thread, now: u64) -> u32 {
         times.off_cpu_ns.add(away_ns);
     }
     if (config!(weaving) & config!(latency)) != 0
-        && let Some((slot, _)) = run.slot(thread)
+        && let Some(slot) = run.slot(thread)
     {
         slot.off_cpu_ns.add(away_ns);
     }

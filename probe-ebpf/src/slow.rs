@@ -3,14 +3,20 @@
 use crate::{
     maps::{Run, config},
     stacks::repeat,
+    thread::{clear, now_ns},
 };
-use aya_ebpf::{bindings::BPF_F_MMAPABLE, macros::map, maps::Array};
+use aya_ebpf::{
+    bindings::BPF_F_MMAPABLE,
+    macros::{map, uprobe},
+    maps::Array,
+    programs::ProbeContext,
+};
 use probe_common::{
     Shared,
-    events::{Activity, Moment},
+    events::{Activity, Away, Moment},
     kernel::{Thread, tag},
-    open_calls::{Stamp, Stamps},
-    tree::{NodeId, Position},
+    open_calls::{Passenger, Stamp, Stamps, Watch},
+    tree::NodeId,
 };
 
 /// The most by which a thread's path may change between two observations.
@@ -21,6 +27,9 @@ const NOTABLE_NS: u64 = 500_000;
 #[map]
 static STAMPS: Array<Shared<Stamp>> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
+#[map]
+static PASSENGERS: Array<Passenger> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+
 impl Stamps for Run {
     #[inline(always)]
     fn stamp(&self, node: NodeId) -> Option<&Shared<Stamp>> {
@@ -30,30 +39,79 @@ impl Stamps for Run {
 
 #[inline(always)]
 pub fn is_in_call(thread: &Thread) -> bool {
-    config!(slow_ns) != 0 && thread.watch.node != NodeId::NONE
+    config!(slow_ns) != 0 && thread.in_call != 0
+}
+
+/// By slot, if the thread is running a virtual one.
+#[inline(always)]
+fn passenger(run: Run, thread: &Thread) -> Option<(u32, &'static mut Passenger)> {
+    let (index, slot) = run.virtual_slot(thread).filter(|_| config!(weaving) != 0)?;
+    // SAFETY: only its carrier's programs use a virtual thread's entry.
+    let passenger = unsafe { &mut *PASSENGERS.get_ptr_mut(index)? };
+    if passenger.owner != slot.owner() {
+        clear(passenger);
+        passenger.owner = slot.owner();
+    }
+    Some((Passenger::MARK | index, passenger))
+}
+
+struct Observation<'a> {
+    watch: &'a mut Watch,
+    away: &'a Away,
+    thread: u32,
+    subject: u32,
 }
 
 #[inline(always)]
 pub fn observe(run: Run, thread: &mut Thread, now: u64) {
-    if config!(slow_ns) == 0 {
-        return;
+    if config!(slow_ns) != 0 && thread.is_mounting == 0 {
+        observe_now(run, thread, now);
     }
-    // The scheduler's times are the carrier's, and say nothing of a virtual thread.
-    let is_virtual = config!(weaving) != 0 && run.slot(thread).is_some_and(|(_, is_virtual)| is_virtual);
-    let position = if is_virtual { Position::default() } else { run.position(thread) };
-    thread.watch.observe(&run, position, now);
-    repeat(MAX_STEPS, step, thread);
 }
 
-extern "C" fn step(_: u64, thread: &mut &mut Thread) -> u64 {
+#[inline(always)]
+fn observe_now(run: Run, thread: &mut Thread, now: u64) {
+    let position = run.position(thread);
+    let (subject, watch, away) = match passenger(run, thread) {
+        Some((subject, passenger)) => {
+            passenger.catch_up(&thread.away, thread.watch.observed_ns, now);
+            (passenger.carrier, thread.watch.observed_ns) = (thread.inner_tid, now);
+            (subject, &mut passenger.watch, &passenger.away)
+        }
+        None => (thread.inner_tid, &mut thread.watch, &thread.away),
+    };
+    watch.observe(&run, position, now);
+    repeat(MAX_STEPS, step, &mut Observation { watch, away, thread: thread.inner_tid, subject });
+    (thread.in_call, thread.in_call_ns) =
+        (if watch.node == NodeId::NONE { 0 } else { subject }, watch.outermost_ns);
+}
+
+extern "C" fn step(_: u64, observation: &mut &mut Observation<'_>) -> u64 {
     let Some(run) = Run::current_or_starting() else { return 1 };
-    let goes_on = thread.watch.step(&run, &thread.away, |call| {
+    let (thread, subject) = (observation.thread, observation.subject);
+    let goes_on = observation.watch.step(&run, observation.away, |call| {
         if call.end_ns.wrapping_sub(call.start_ns) >= config!(slow_ns) {
-            call.thread = thread.inner_tid;
+            (call.thread, call.subject) = (thread, subject);
             run.emit(call);
         }
     });
     (!goes_on).into()
+}
+
+#[uprobe]
+fn mount(context: ProbeContext) -> u32 {
+    let Some(run) = Run::current() else { return 0 };
+    let Some(thread) = run.current_thread() else { return 0 };
+    // The timer or the scheduler may break in, and must not observe the same thread meanwhile.
+    // SAFETY: a live field; the programs that break in are the ones that read it.
+    unsafe { (&raw mut thread.is_mounting).write_volatile(1) };
+    observe_now(run, thread, now_ns());
+    if let Some((_, passenger)) = passenger(run, thread).filter(|_| context.arg::<u64>(0) == Some(1)) {
+        (passenger.is_mounted, thread.in_call) = (0, 0);
+    }
+    // SAFETY: as above.
+    unsafe { (&raw mut thread.is_mounting).write_volatile(0) };
+    0
 }
 
 #[inline(always)]
@@ -66,14 +124,6 @@ pub fn note_absence(run: Run, thread: &Thread, ns: u64, queued_ns: u64, now: u64
 
 #[inline(always)]
 pub fn note(run: Run, thread: &Thread, activity: &Activity, [ns, queued_ns]: [u64; 2], at_ns: u64) {
-    let (tag, horizon_ns) = (tag::MOMENT, thread.watch.outermost_ns);
-    run.emit(&Moment {
-        tag,
-        thread: thread.inner_tid,
-        activity: *activity,
-        ns,
-        queued_ns,
-        at_ns,
-        horizon_ns,
-    });
+    let (tag, horizon_ns) = (tag::MOMENT, thread.in_call_ns);
+    run.emit(&Moment { tag, subject: thread.in_call, activity: *activity, ns, queued_ns, at_ns, horizon_ns });
 }

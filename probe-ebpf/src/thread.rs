@@ -113,12 +113,19 @@ impl Run {
         entry(if is_owner(first, tid) { first } else { find_or_add(*self, tid, task()) })
     }
 
-    /// The slot of the Java thread that this OS thread is running, and whether that is a virtual one.
+    /// The slot of the Java thread that this OS thread is running.
     #[inline(always)]
-    pub fn slot(&self, thread: &Thread) -> Option<(&'static Slot, bool)> {
+    pub fn slot(&self, thread: &Thread) -> Option<&'static Slot> {
+        maps::SLOTS.get(maps::SLOTS.get(carrier_of(thread.inner_tid))?.running.get().wrapping_sub(1))
+    }
+
+    /// The same with its index, if that is a virtual thread.
+    #[inline(always)]
+    pub fn virtual_slot(&self, thread: &Thread) -> Option<(u32, &'static Slot)> {
         let carrier = maps::SLOTS.get(carrier_of(thread.inner_tid))?;
-        let running = carrier.running.get();
-        Some((maps::SLOTS.get(running.wrapping_sub(1))?, running != carrier.resting.get()))
+        let index =
+            Some(carrier.running.get()).filter(|&running| running != carrier.resting.get())?.wrapping_sub(1);
+        Some((index, maps::SLOTS.get(index)?))
     }
 
     #[inline(always)]
@@ -126,7 +133,7 @@ impl Run {
         match (config!(weaving), config!(probing)) {
             (0, 0) => Position::default(),
             (0, _) => thread.stack.position(self),
-            _ => self.slot(thread).map_or_else(Position::default, |(slot, _)| slot.position()),
+            _ => self.slot(thread).map_or_else(Position::default, Slot::position),
         }
     }
 }

@@ -11,6 +11,7 @@ cases! {
     five_causes_with_probes on ONE,
     five_causes_in_tomcat on ONE,
     only_the_slowest_are_kept on ONE,
+    virtual_threads on WITH_VIRTUAL_THREADS,
     latencies on OLD_AND_NEW,
     latencies_with_probes on ONE,
 }
@@ -117,6 +118,26 @@ fn five_causes_in_tomcat(jdk: &Jdk) -> Result<()> {
         .rev()
         .zip(truths(&facts).into_iter().rev())
         .for_each(|(call, truth)| assert_cause(&report, call, truth));
+    Ok(())
+}
+
+fn virtual_threads(jdk: &Jdk) -> Result<()> {
+    let mut jvm = Jvm::start(jdk.java().arg("Passengers"))?;
+    let report = jvm.trace(&["--trace", "Passengers.handle", "--slow", "150ms"])?;
+    let (calls, walls) = (calls_of(&report, "Passengers.handle"), jvm.finish()?);
+    assert_eq!(calls.iter().map(|call| call["running"] == true).filter(|&is_running| is_running).count(), 1);
+    assert_eq!(calls.len(), 5, "{}", report.text);
+    for (call, times) in calls.iter().filter(|call| call["running"] == false).zip(walls.values()) {
+        let (wall, work) = times.split_once(' ').unwrap();
+        let (wall, work): (f64, f64) = (wall.parse()?, work.parse()?);
+        assert_near("the wall time", number(&call["wall_ns"]), wall, 0.1 * wall);
+        assert_near(
+            "the time at work",
+            number(&call["cpu_ns"]) + number(&call["run_queue_ns"]),
+            work,
+            0.1 * wall,
+        );
+    }
     Ok(())
 }
 

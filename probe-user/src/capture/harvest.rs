@@ -39,7 +39,7 @@ impl Capture<'_> {
         let mut live = self.kernel.live_threads();
         let ended_ns = end.map(|(ended_ns, survey)| {
             self.end_waits(&mut live, survey, ended_ns);
-            live.iter().for_each(|thread| self.add_running_calls(thread, ended_ns));
+            self.add_running_calls(&live, ended_ns);
             ended_ns
         });
         live.iter().for_each(|thread| self.update_thread(thread));

@@ -25,7 +25,7 @@ use probe_common::{
     histogram::{CELLS, Cell},
     kernel::{Config, Control, STACK_SLOTS, StackCount, Tally, Thread, WALKERS},
     mapped::Trees,
-    open_calls::{Stamp, Stamps},
+    open_calls::{Passenger, Stamp, Stamps},
     shadow::Frame,
     slots::{SLOTS, Slot},
     tree::{Arena, Detail, Node, NodeId, Position},
@@ -47,6 +47,8 @@ pub struct Kernel {
     pub layout: Mapped<Shared<Layout>>,
     pub heap: Mapped<Shared<Heap>>,
     pub frames: Mapped<Frame>,
+    /// One for each slot if slow calls are kept.
+    pub passengers: Mapped<Shared<Passenger>>,
     pub histograms: Mapped<Cell>,
     stacks: Mapped<StackCount>,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
@@ -80,7 +82,7 @@ fn map_sizes(plan: &Plan, cpus: u32) -> Vec<(&'static str, u32)> {
             ]));
         }
     }
-    sizes.extend(plan.request.slow.map(|_| ("STAMPS", contexts)));
+    sizes.extend(plan.request.slow.iter().flat_map(|_| [("STAMPS", contexts), ("PASSENGERS", SLOTS)]));
     sizes.extend(plan.request.latency.then_some(("HISTOGRAMS", CELLS)));
     sizes
 }
@@ -135,6 +137,7 @@ impl Kernel {
             slots: Mapped::new(ebpf, "SLOTS")?,
             frames: Mapped::new(ebpf, "FRAMES")?,
             histograms: Mapped::new(ebpf, "HISTOGRAMS")?,
+            passengers: Mapped::new(ebpf, "PASSENGERS")?,
             owners: Mapped::new(ebpf, "OWNERS")?,
             threads: Mapped::new(ebpf, "THREADS")?,
             layout: Mapped::new(ebpf, "LAYOUT")?,

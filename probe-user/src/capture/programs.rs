@@ -58,6 +58,7 @@ fn program_for(event: Event) -> &'static str {
         MethodReturn => "method_return",
         ClassUnloaded => "class_unloaded",
         ThreadNamed => "thread_named",
+        Mount => "mount",
         OutermostCall => "outermost_call",
         VirtualThreadWait => "virtual_thread_wait",
         InNewTlab | OutsideTlab | OutsideSampledTlab | Allocated | AboutToAllocate | SampledAllocation => {

@@ -5,6 +5,7 @@ use crate::model::{Activity, Method, MethodId, SlowCall, StackId, State, Times};
 use probe_common::{
     events::{self, Moment},
     kernel::Thread,
+    open_calls::Passenger,
     tree::Key,
 };
 use rustc_hash::FxHashMap;
@@ -58,7 +59,7 @@ impl Moments {
 
     fn during(&self, call: &events::SlowCall) -> BTreeMap<Activity, u64> {
         let mut sums = BTreeMap::new();
-        if let Some(moments) = self.by_thread.get(&call.thread) {
+        if let Some(moments) = self.by_thread.get(&call.subject) {
             let first = moments.partition_point(|seen| seen.at_ns < call.start_ns);
             for seen in moments.range(first..).take_while(|seen| seen.at_ns <= call.end_ns) {
                 *sums.entry(seen.activity.clone()).or_default() += seen.amount;
@@ -101,7 +102,7 @@ impl Capture<'_> {
         for (activity, amount) in [(activity, moment.ns), (queued, moment.queued_ns)] {
             if amount > 0 {
                 self.moments.add(
-                    moment.thread,
+                    moment.subject,
                     Seen { at_ns: moment.at_ns, activity, amount },
                     moment.horizon_ns,
                 );
@@ -151,16 +152,35 @@ impl Capture<'_> {
         activities.iter().filter_map(frames).min_by_key(Vec::len).map(|own| own[0])
     }
 
-    /// `thread` has its times up to the end of the run.
-    pub(super) fn add_running_calls(&mut self, thread: &Thread, ended_ns: u64) {
+    /// `threads` have their times up to the end of the run.
+    pub(super) fn add_running_calls(&mut self, threads: &[Thread], ended_ns: u64) {
         let Some(limits) = self.run.slow else { return };
-        let (mut watch, mut calls) = (thread.watch, Vec::new());
-        watch.end_all(ended_ns);
-        while watch.step(&self.kernel, &thread.away, |call| calls.push(*call)) {}
-        for call in
-            calls.into_iter().filter(|call| call.end_ns.saturating_sub(call.start_ns) >= limits.threshold_ns)
+        let mut watched: Vec<_> = threads
+            .iter()
+            .map(|thread| (thread.inner_tid, thread.inner_tid, thread.watch, thread.away))
+            .collect();
+        for (index, passenger) in
+            (0..).zip(self.kernel.passengers.iter()).filter(|(_, passenger)| passenger.get().carrier != 0)
         {
-            self.add_slow_call(&events::SlowCall { thread: thread.inner_tid, ..call }, true);
+            let mut passenger = passenger.get();
+            let carrier = threads.binary_search_by_key(&passenger.carrier, |thread| thread.inner_tid);
+            passenger.catch_up(
+                &carrier.map_or(passenger.carrier_away, |carrier| threads[carrier].away),
+                0,
+                ended_ns,
+            );
+            watched.push((passenger.carrier, Passenger::MARK | index, passenger.watch, passenger.away));
+        }
+        for (thread, subject, mut watch, away) in watched {
+            let mut calls = Vec::new();
+            watch.end_all(ended_ns);
+            while watch.step(&self.kernel, &away, |call| calls.push(*call)) {}
+            for call in calls
+                .into_iter()
+                .filter(|call| call.end_ns.saturating_sub(call.start_ns) >= limits.threshold_ns)
+            {
+                self.add_slow_call(&events::SlowCall { thread, subject, ..call }, true);
+            }
         }
     }
 }

@@ -60,6 +60,9 @@ impl Weave {
             &kernel.tree_maps(),
         )?;
         kernel.probe_helper(target, Event::OutermostCall, layout.outermost_call)?;
+        if kernel.passengers.len() > 1 {
+            kernel.probe_helper(target, Event::Mount, layout.mount)?;
+        }
         let probe = probe_class::generate(layout, &jvm.internals())?;
         self.weaver().use_probe_class(&probe.name);
         let prefixes = self.selection.class_prefixes();
