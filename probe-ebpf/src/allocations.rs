@@ -33,7 +33,10 @@ fn allocation(context: ProbeContext) -> u32 {
     let Some(run) = Run::current() else { return 0 };
     let Some(thread) = run.current_thread() else { return 0 };
     let mut found = Found::default();
-    if !find(&context, &mut thread.allocating, &mut found) {
+    let mut arguments = [0; 4];
+    if !read_arguments(&context, &mut arguments)
+        || !find(&context, &arguments, &mut thread.allocating, &mut found)
+    {
         return 0;
     }
     let objects = found.bytes.wrapping_mul(Tally::PARTS).checked_div(found.size).unwrap_or(0);
@@ -45,13 +48,21 @@ fn allocation(context: ProbeContext) -> u32 {
     0
 }
 
+/// Apart from [`find`], so that their frames do not add up: Linux 6.1 allows 512 bytes for a chain of calls.
 #[inline(never)]
-fn find(context: &ProbeContext, state: &mut Allocating, found: &mut Found) -> bool {
+fn read_arguments(context: &ProbeContext, values: &mut [u64; 4]) -> bool {
+    let read = |arguments: Arguments| {
+        *values = [arguments.get(0)?, arguments.get(1)?, arguments.get(2)?, arguments.get(3)?];
+        Some(())
+    };
+    Arguments::of(context).and_then(read).is_some()
+}
+
+#[inline(never)]
+fn find(context: &ProbeContext, arguments: &[u64; 4], state: &mut Allocating, found: &mut Found) -> bool {
     let is = is(context);
     let mut read = || {
-        let (arguments, heap) = (Arguments::of(context)?, HEAP.get(0)?);
-        let [first, second, third, fourth] =
-            [arguments.get(0)?, arguments.get(1)?, arguments.get(2)?, arguments.get(3)?];
+        let ([first, second, third, fourth], heap) = (*arguments, HEAP.get(0)?);
         if is(Event::AboutToAllocate) {
             state.object = first;
             return None;

@@ -1,6 +1,6 @@
 //! The short set for other kernels: every program loads, and each source gives its known answer.
 
-use crate::{METHOD_PROBES, assert_contains, cases, counts::assert_counts, hosts::outcome, safety::COUNTS};
+use crate::{METHOD_PROBES, assert_callers, assert_contains, cases, hosts::outcome};
 use anyhow::Result;
 use jvmprobe_tests::{Jdk, Jvm, Report};
 
@@ -9,6 +9,8 @@ cases! {
     sampling_and_weaving on ONE,
     method_probes on ONE,
 }
+
+const TIMED: [&str; 5] = ["--slow", "10ms", "--latency", "--rate", "200"];
 
 fn every_program_loads(_: &Jdk) -> Result<()> {
     let (status, text) = outcome(&["doctor", "-v"])?;
@@ -21,31 +23,31 @@ fn every_program_loads(_: &Jdk) -> Result<()> {
     Ok(())
 }
 
+fn start(jdk: &Jdk, flags: &[&str]) -> Result<Jvm> {
+    Jvm::start(jdk.java().args(["-Xint", "-XX:+UseSerialGC", "-Xmn8m"]).args(flags).arg("Brief"))
+}
+
 /// The verifier skips the code of options that are off, so these runs have them on.
 fn sampling_and_weaving(jdk: &Jdk) -> Result<()> {
-    let mut jvm = Jvm::start(jdk.java().args(["-Xint", "-Xss4m", "Counts", "40000"]))?;
-    let sampled = jvm.trace(&["--rate", "1000", "--alloc"])?;
-    assert_eq!(sampled.callers("Counts.failing").into_keys().collect::<Vec<_>>(), ["Counts.work"]);
-    assert!(!sampled.list("allocations").is_empty());
-
-    let woven =
-        jvm.trace(&["--trace", "Counts*", "--budget", "off", "--slow", "1ms", "--latency", "--alloc"])?;
-    assert_counts(&woven, 40_000);
-    assert_slow_work(&woven);
+    let mut jvm = start(jdk, &[])?;
+    let sampled = jvm.trace(&["--rate", "200", "--alloc"])?;
+    assert_eq!(sampled.callers("Brief.spin").into_keys().collect::<Vec<_>>(), ["Brief.work"]);
+    assert!(sampled.list("allocations").iter().any(|row| sampled.name(&row["method"]) == "Brief.litter"));
+    assert!(!sampled.list("safepoints").is_empty());
+    assert_work(&jvm.trace(&[&TIMED[..], &["--trace", "Brief", "--budget", "off"]].concat())?);
     jvm.finish().map(drop)
 }
 
 fn method_probes(jdk: &Jdk) -> Result<()> {
-    let mut jvm = Jvm::start(jdk.java().args([METHOD_PROBES, "-XX:-TieredCompilation"]).args(COUNTS))?;
-    let report = jvm.trace(&["--slow", "1ms", "--latency"])?;
-    assert_counts(&report, 4000);
-    assert_slow_work(&report);
+    let mut jvm = start(jdk, &[METHOD_PROBES])?;
+    assert_work(&jvm.trace(&TIMED)?);
     jvm.finish().map(drop)
 }
 
-fn assert_slow_work(report: &Report) {
+fn assert_work(report: &Report) {
+    assert_callers(report, "Brief.litter", &[("Brief.work", 300)]);
     assert!(
-        report.list("slow_calls").iter().any(|call| report.name(&call["method"]) == "Counts.work"),
+        report.list("slow_calls").iter().any(|call| report.name(&call["method"]) == "Brief.work"),
         "{}",
         report.text
     );

@@ -18,6 +18,8 @@ const MODULES: &str = "virtio_ring virtio virtio_pci_legacy_dev virtio_pci_moder
 const PASSED: &str = "The tests ended with status 0";
 
 pub fn run(filter: Option<String>) -> Result<()> {
+    // The packaged binary, which a whole `cargo xtask test` has built already.
+    crate::dist::run()?;
     let tests = crate::build_tests(&["--test", "live"])?.pop().context("no live tests")?;
     setup::package("qemu-system-x86", "/usr/bin/qemu-system-x86_64")?;
     setup::package("busybox-static", "/usr/share/doc/busybox-static")?;
