@@ -1,7 +1,7 @@
 ;; Counts and sorts words with lazy sequences and persistent maps. Prints the nanoseconds per round once a second.
 (require '[clojure.string :as string])
 
-(def text (string/join " " (map #(Long/toString (mod (* % %) 7919) 36) (range 5000))))
+(def text (string/join " " (map #(Long/toString (mod (* % %) 7919) 36) (range (* 5000 Pace/SIZE)))))
 
 (defn commonest []
   (->> (string/split text #" ")
@@ -12,11 +12,4 @@
        (take 10)
        doall))
 
-(dotimes [_ (Long/parseLong (first *command-line-args*))]
-  (let [start (System/nanoTime)]
-    (loop [rounds 1]
-      (commonest)
-      (let [elapsed (- (System/nanoTime) start)]
-        (if (< elapsed 1000000000)
-          (recur (inc rounds))
-          (println (double (/ elapsed rounds))))))))
+(Pace/keep (first *command-line-args*) 1 (reify Pace$Step (run [_] (commonest))))

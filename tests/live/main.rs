@@ -61,6 +61,7 @@ fn main() {
     let trials = cases.into_iter().chain(views::cases()).flat_map(|(name, versions, test)| {
         versions.iter().map(move |&version| {
             let run = move || {
+                STOLEN_BEFORE.set(stolen_so_far_ns());
                 Jdk::find(version).and_then(|jdk| test(&jdk)).map_err(|error| format!("{error:#}").into())
             };
             Trial::test(format!("{}::jdk{version}", name.trim_start_matches("live::")), run)
@@ -86,4 +87,18 @@ fn assert_near(what: &str, actual: f64, expected: f64, tolerance: f64) {
 fn assert_contains(text: &str, part: &str) {
     let unwrapped = text.split_whitespace().collect::<Vec<_>>().join(" ");
     assert!(unwrapped.contains(part), "no {part:?} in:\n{text}");
+}
+
+thread_local! {
+    static STOLEN_BEFORE: std::cell::Cell<f64> = const { std::cell::Cell::new(0.0) };
+}
+
+fn stolen_so_far_ns() -> f64 {
+    let stat = std::fs::read_to_string("/proc/stat").unwrap();
+    stat.split_whitespace().nth(8).unwrap().parse::<f64>().unwrap() * 1e7
+}
+
+/// What a hypervisor has taken from this machine during the test. A clock counts it, and the scheduler does not.
+fn stolen_ns() -> f64 {
+    stolen_so_far_ns() - STOLEN_BEFORE.get()
 }

@@ -1,6 +1,6 @@
 //! Slow calls and latencies, against the program's own clock and the kernel's counts.
 
-use crate::{METHOD_PROBES, assert_contains, assert_near, cases, waits::number};
+use crate::{METHOD_PROBES, assert_contains, assert_near, cases, stolen_ns, waits::number};
 use anyhow::Result;
 use jvmprobe_tests::{Jdk, Jvm, Report, Tomcat, Tracer};
 use serde_json::Value;
@@ -36,7 +36,12 @@ fn assert_cause(report: &Report, call: &Value, (cause, [wall, cpu, queued, prepa
     let truth = [cpu, queued, blocked(&["lock"]), blocked(&["collect"]), blocked(&["sleep"]) + preparing];
 
     for (part, truth) in parts.iter().zip(truth) {
-        assert_near(&format!("{}\n{part} of {cause}", report.text), number(&call[part]), truth, 0.1 * wall);
+        assert_near(
+            &format!("{}\n{part} of {cause}", report.text),
+            number(&call[part]),
+            truth,
+            0.1 * wall + stolen_ns(),
+        );
     }
     assert_near(cause, number(&call["wall_ns"]), wall, 0.1 * wall);
     assert_eq!(parts.iter().map(|part| number(&call[part])).sum::<f64>(), number(&call["wall_ns"]));
@@ -157,14 +162,16 @@ fn only_the_slowest_are_kept(jdk: &Jdk) -> Result<()> {
 fn assert_latencies(jdk: &Jdk, flags: &[&str], options: &[&str]) -> Result<()> {
     let mut jvm = Jvm::start(jdk.java().args(flags).arg("Spread"))?;
     let (report, facts) = (jvm.trace(options)?, jvm.finish()?);
-    // A hypervisor's stolen time is CPU time to us and not to the JVM, which shows in the longest calls.
-    for (clock, checked) in [("wall", 4), ("cpu", 2)] {
+    for (clock, stolen) in [("wall", 0.0), ("cpu", stolen_ns())] {
         let times = &report.method("Spread.step")["latency"][clock];
-        for (field, percent) in
-            [("p50_ns", 50), ("p90_ns", 90), ("p99_ns", 99), ("max_ns", 100)].into_iter().take(checked)
-        {
+        for (field, percent) in [("p50_ns", 50), ("p90_ns", 90), ("p99_ns", 99), ("max_ns", 100)] {
             let truth: f64 = facts[&format!("{clock}{percent}")].parse()?;
-            assert_near(&format!("{field} of {clock}"), number(&times[field]), truth, 0.06 * truth);
+            assert_near(
+                &format!("{field} of {clock}"),
+                number(&times[field]),
+                truth,
+                0.06 * truth + stolen / (1 + 2 * (100 - percent)) as f64,
+            );
         }
         assert_eq!(
             (&times["count"], &report.method("Spread.tiny")["latency"][clock]["count"]),

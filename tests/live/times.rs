@@ -1,6 +1,6 @@
 //! CPU and wall time against the JVM's own clocks, read in the same run.
 
-use crate::{METHOD_PROBES, assert_near, cases};
+use crate::{METHOD_PROBES, assert_near, cases, stolen_ns};
 use anyhow::Result;
 use jvmprobe_tests::{Jdk, Jvm, Report};
 
@@ -19,7 +19,7 @@ fn trace_times(jdk: &Jdk, flags: &[&str], options: &[&str], tolerance: f64) -> R
     let figure = |method: &str, field| report.number(&format!("Times.{method}"), field) as f64;
 
     for method in ["heavy", "light"] {
-        let allowed = tolerance * fact(method) + figure(method, "total_cpu_margin_ns");
+        let allowed = tolerance * fact(method) + figure(method, "total_cpu_margin_ns") + stolen_ns() / 2.0;
         assert_near(method, figure(method, "total_cpu_ns"), fact(method), allowed);
     }
     assert_near("the sleep's wall time", figure("nap", "wall_ns"), fact("nap"), 0.05 * fact("nap"));

@@ -1,6 +1,6 @@
 //! Threads, locks and safepoints, against the program's own clock and the JVM's log.
 
-use crate::{METHOD_PROBES, assert_contains, assert_near, cases};
+use crate::{METHOD_PROBES, assert_contains, assert_near, cases, stolen_ns};
 use anyhow::Result;
 use jvmprobe_tests::{Jdk, Jvm, Report, Tracer};
 use serde_json::Value;
@@ -66,7 +66,7 @@ fn assert_holder(jdk: &Jdk, java: &[&str], options: &[&str]) -> Result<()> {
         (&report.thread("main")["tid"], &report.thread("waiter")["tid"])
     );
     // The program's clock also runs while it lacks a CPU, just before or after the wait.
-    let queued = number(&report.thread("waiter")["run_queue_ns"]);
+    let queued = number(&report.thread("waiter")["run_queue_ns"]) + stolen_ns();
     for (field, truth, sum) in [
         ("wait_ns", "waited", std::ops::Add::add as fn(f64, f64) -> f64),
         ("max_wait_ns", "longest", f64::max),
@@ -184,7 +184,7 @@ fn a_thread_leak(jdk: &Jdk) -> Result<()> {
     assert_near("the CPU time", number(&foreman["cpu_ns"]), fact(&facts, "cpu"), 0.01 * fact(&facts, "cpu"));
     let lived = number(&foreman["end_ns"]) - number(&foreman["start_ns"]);
     let parts: f64 = ["cpu_ns", "run_queue_ns", "blocked_ns"].iter().map(|part| number(&foreman[part])).sum();
-    assert_near("the parts of its life", parts, lived, 0.05 * lived);
+    assert_near("the parts of its life", parts, lived, 0.02 * lived + stolen_ns());
     assert!(lived > fact(&facts, "lived") && number(&foreman["blocked_ns"]) > 0.95 * 3e8);
     assert_contains(findings(&report), "Family.leak:11 started 40, and 40 of them are still alive");
     Ok(())

@@ -1,6 +1,6 @@
 /** Tiny methods in a tight loop. Prints the nanoseconds per call once a second, for the given number of seconds. */
 public class Calls {
-    static final int BATCH = 2000;
+    static final int BATCH = 4000;
     static final int CALLS_PER_TOP = 4;
     static long sink;
 
@@ -13,15 +13,8 @@ public class Calls {
         return x;
     }
 
-    public static void main(String[] args) {
-        for (int second = Integer.parseInt(args[0]); second > 0; second--) {
-            long start = System.nanoTime(), elapsed, calls = 0;
-            do {
-                sink = batch(sink, BATCH);
-                calls += BATCH * CALLS_PER_TOP;
-                elapsed = System.nanoTime() - start;
-            } while (elapsed < 1_000_000_000L);
-            System.out.println((double) elapsed / calls);
-        }
+    public static void main(String[] args) throws Exception {
+        // Threads share nothing that they write.
+        Pace.keep(args[0], BATCH * CALLS_PER_TOP, () -> { if (batch(System.nanoTime(), BATCH) == 0) sink++; });
     }
 }

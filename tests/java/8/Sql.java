@@ -3,6 +3,7 @@ import java.util.Random;
 
 /** Updates and queries an in-memory H2. Prints the nanoseconds per transaction once a second. */
 public class Sql {
+    static final int ROWS = 2000 * Pace.SIZE;
     static final Random random = new Random(1);
     static PreparedStatement update, query;
 
@@ -11,14 +12,14 @@ public class Sql {
         Statement statement = connection.createStatement();
         statement.execute("create table acct(id int primary key, branch int, bal bigint, note varchar(40))");
         statement.execute("create index on acct(branch)");
-        statement.execute("insert into acct select x, mod(x, 100), 1000, 'n' || x from system_range(1, 2000)");
+        statement.execute("insert into acct select x, mod(x, 100), 1000, 'n' || x from system_range(1, " + ROWS + ")");
         update = connection.prepareStatement("update acct set bal = bal + ? where id = ?");
         query = connection.prepareStatement("select sum(bal), max(note) from acct where branch = ?");
     }
 
     static long transaction() throws SQLException {
         update.setInt(1, 1);
-        update.setInt(2, 1 + random.nextInt(2000));
+        update.setInt(2, 1 + random.nextInt(ROWS));
         update.executeUpdate();
         query.setInt(1, random.nextInt(100));
         try (ResultSet rows = query.executeQuery()) {
@@ -27,16 +28,8 @@ public class Sql {
         }
     }
 
-    public static void main(String[] args) throws SQLException {
+    public static void main(String[] args) throws Exception {
         open();
-        for (int second = Integer.parseInt(args[0]); second > 0; second--) {
-            long start = System.nanoTime(), elapsed, transactions = 0;
-            do {
-                transaction();
-                transactions++;
-                elapsed = System.nanoTime() - start;
-            } while (elapsed < 1_000_000_000L);
-            System.out.println((double) elapsed / transactions);
-        }
+        Pace.keep(args[0], 1, Sql::transaction);
     }
 }
