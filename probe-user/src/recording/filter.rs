@@ -98,7 +98,7 @@ impl<'a> Survey<'a> {
         let mut notes = Vec::new();
         if start_ns > 0 || end_ns < self.end_ns {
             notes.push(format!(
-                "This covers {} to {} of {length}.",
+                "This covers {} to {} of {length}. A wait or a slow call counts, whole, where it ends.",
                 time(start_ns as f64),
                 time(end_ns as f64)
             ));

@@ -170,7 +170,7 @@ pub fn locks(profile: &Profile) -> Sheet {
         Line { tail, ..Line::new(cells, &(lock + if waiter.is_some() { " in " } else { "" }), waiter) }
     });
     let titles = &["Waiting", "Waits/s", "Longest", "Lock"];
-    Sheet { titles, lines: lines.collect(), blank: "No thread waited for a lock in these seconds." }
+    Sheet { titles, lines: lines.collect(), blank: "No wait for a lock ended in these seconds. A report shows those that go on, and deadlocks." }
 }
 
 pub fn pauses(profile: &Profile) -> Sheet {

@@ -109,7 +109,7 @@ fn the_tables_sort_and_open(_: &Jdk) -> Result<()> {
         let threads = browser.texts("#thread-list tbody tr")?;
         assert_eq!(
             threads,
-            ["▾main started 1 78 6.00 s 400 ms".into(), format!("{AWKWARD_SHOWN} Shop.serve acme 79 2.50 s")]
+            ["6.00 s 400 ms 78 ▾main started 1".into(), format!("2.50 s 79 {AWKWARD_SHOWN} Shop.serve acme")]
         );
         browser.click("#thread-list td")?;
         assert_eq!(browser.texts("#thread-list tbody tr")?.len(), 1);

@@ -23,7 +23,8 @@ const flame = (() => {
 
   const amount = value => (graph.unit === "bytes" ? bytes : time)(value);
   const own = frame => Math.max(0, graph.totals[frame] - graph.used[frame]);
-  const name = frame => (frame === 0 ? "All threads" : data.labels[graph.labels[frame]]);
+  const name = frame => (frame === 0 ? rootName() : data.labels[graph.labels[frame]]);
+  const rootName = () => (graph.title === "CPU" && data.summary.source !== "sample" ? "All traced calls" : "All threads");
 
   function place() {
     const scale = canvas.clientWidth / graph.totals[zoomed];

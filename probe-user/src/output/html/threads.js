@@ -20,12 +20,12 @@
     return element("span", { title: thread.name }, fork, thread.name, " ", soft(remarks.filter(Boolean).join(", ")));
   };
   const columns = [
-    { title: "Thread", value: thread => thread.name, show: name, isText: true },
-    { title: "Started in", value: thread => thread.starter, show: methodLink, isText: true },
-    { title: "Tid", value: thread => thread.tid },
     { title: "CPU", value: thread => thread.parts[0], show: ns => meter(time(ns), ns / mostCpu) },
     { title: "Locks", value: thread => thread.parts[2] || null, show: time },
     { title: "Where its time went", value: thread => thread.parts, show: partsBar },
+    { title: "Tid", value: thread => thread.tid },
+    { title: "Thread", value: thread => thread.name, show: name, isText: true },
+    { title: "Started in", value: thread => thread.starter, show: methodLink, isText: true },
   ];
 
   const list = () => {

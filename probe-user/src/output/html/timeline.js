@@ -28,11 +28,11 @@
     brush.fillStyle = themed("line");
     brush.fillRect(GUTTER, top + LANE, width(), 1);
     brush.fillStyle = themed(`part${lane.part}`);
-    brush.globalAlpha = 0.7;
+    brush.globalAlpha = lane.items === data.pauses ? 1 : 0.7;
     for (const item of items) {
-      const [left, height] = [toX(item.start), Math.max(1, LANE * lane.size(item) / greatest || 0)];
+      const [left, height] = [toX(item.start), Math.max(2, LANE * lane.size(item) / greatest || 0)];
       const length = toX(item.start + item.ns) - left;
-      brush.fillRect(left, top + LANE - height, length > 6 ? length - 1 : Math.max(1.5, length), height);
+      brush.fillRect(left, top + LANE - height, length > 6 ? length - 1 : Math.max(2, length), height);
     }
     brush.globalAlpha = 1;
   };
