@@ -9,7 +9,7 @@ use std::{cmp::Reverse, io};
 /// Frames below this depth hang from one marker, since a format that spells out each stack grows with its square.
 const MAX_DEPTH: u32 = 2048;
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Measure {
     /// CPU time, in nanoseconds
     Cpu,

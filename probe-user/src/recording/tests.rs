@@ -17,6 +17,9 @@ use proptest::prelude::*;
 use serde_json::Value;
 use std::{fs, sync::LazyLock};
 
+const EXTREMES: [&str; 9] =
+    ["0", "1", "2", "5", "-1", "4294967295", "9223372036854775808", "18446744073709551615", "1e308"];
+
 static SHOP: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let file = tempfile::NamedTempFile::new().unwrap();
     synthetic::shop(file.path(), 5, 1).unwrap();
@@ -110,16 +113,17 @@ proptest! {
     #[test]
     fn any_numbers_render_in_every_format(
         changes in prop::collection::vec(
-            (any::<prop::sample::Index>(), prop::sample::select(vec![0, 1, 2, 5, u32::MAX.into(), 1 << 63, u64::MAX])),
+            (any::<prop::sample::Index>(), prop::sample::select(&EXTREMES[..])),
             1..60,
         ),
         by_thread: bool,
+        measure in prop::sample::select(&Measure::ALL[..]),
     ) {
         let mut values = serde_json::to_value(chunks(&SHOP).unwrap()).unwrap();
         for (place, number) in changes {
             let (before, mut found) = (values.clone(), Vec::new());
             numbers(&mut values, &mut found);
-            **place.get_mut(&mut found) = number.into();
+            **place.get_mut(&mut found) = number.parse().unwrap();
             if serde_json::from_value::<Vec<Chunk>>(values.clone()).is_err() {
                 values = before;
             }
@@ -133,7 +137,7 @@ proptest! {
         }
         let profile = sum(hostile);
         for (extension, format) in Format::EXTENSIONS {
-            let out = render(&profile, format, Measure::Cpu).unwrap();
+            let out = render(&profile, format, measure).unwrap();
             prop_assert!(extension == ".pb.gz" || !out.contains(&0x1b), "{extension}");
         }
     }

@@ -147,12 +147,18 @@ pub fn threads(profile: &Profile) -> Sheet {
         profile.threads.iter().filter(|thread| thread.ended_ns.is_none() || thread.times.cpu_ns > 0);
     let lines = threads.map(|thread| {
         let mut cells = Vec::from(slow::parts(thread.times).map(|(_, ns)| load(profile, ns as f64)));
+        // A wait is counted when it ends, so what kind it is cannot be told yet.
+        let is_waiting = thread.times.wall_ns() == 0;
+        if is_waiting {
+            cells[1..].fill(None);
+        }
         cells.push(Some((thread.tid.into(), Unit::Id)));
-        Line::new(
-            cells,
-            &format!("{}{}", thread.name, if thread.ended_ns.is_some() { " (ended)" } else { "" }),
-            None,
-        )
+        let remark = match thread.ended_ns {
+            Some(_) => " (ended)",
+            None if is_waiting => " (waiting throughout)",
+            None => "",
+        };
+        Line::new(cells, &format!("{}{remark}", thread.name), None)
     });
     let titles = &["CPU", "Run queue", "Locks", "Safepoint", "Other wait", "Tid", "Thread"];
     Sheet { titles, lines: lines.collect(), blank: "No thread was seen." }
@@ -170,7 +176,11 @@ pub fn locks(profile: &Profile) -> Sheet {
         Line { tail, ..Line::new(cells, &(lock + if waiter.is_some() { " in " } else { "" }), waiter) }
     });
     let titles = &["Waiting", "Waits/s", "Longest", "Lock"];
-    Sheet { titles, lines: lines.collect(), blank: "No wait for a lock ended in these seconds. A report shows those that go on, and deadlocks." }
+    Sheet {
+        titles,
+        lines: lines.collect(),
+        blank: "No wait for a lock ended in these seconds. A report shows those that go on, and deadlocks.",
+    }
 }
 
 pub fn pauses(profile: &Profile) -> Sheet {

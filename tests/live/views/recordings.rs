@@ -78,9 +78,11 @@ fn a_killed_run_opens_and_belongs_to_the_sudo_user(jdk: &Jdk) -> Result<()> {
 
 fn a_full_disk_keeps_the_whole_chunks_and_the_report(jdk: &Jdk) -> Result<()> {
     let jvm = Jvm::start(jdk.java().arg("Awkward"))?;
-    // The small disk lasts only as long as this shell's mount namespace. It has room for one page.
-    let script = r#"mkdir disk && mount -t tmpfs -o size=4k tmpfs disk || exit
-        "$0" --pid "$1" -o disk/run.jvmprobe & echo pid=$!; wait $!; echo status=$?; cp disk/run.jvmprobe ."#;
+    // The small disk lasts only as long as this shell's mount namespace.  It is filled once a chunk is on it.
+    let script = r#"mkdir disk && mount -t tmpfs -o size=1m tmpfs disk || exit
+        "$0" --pid "$1" --rate 1000 -o disk/run.jvmprobe & echo pid=$!
+        while kill -0 $! && ! "$0" report disk/run.jvmprobe > /dev/null 2>&1; do sleep 0.2; done
+        cat /dev/zero > disk/filler; wait $!; echo status=$?; cp disk/run.jvmprobe ."#;
     let mut command = Command::new("unshare");
     command.args(["--mount", "sh", "-c", script]).arg(jvmprobe()).arg(jvm.0.pid().to_string());
     let mut shell = Running::spawn(&mut command)?;
@@ -91,7 +93,7 @@ fn a_full_disk_keeps_the_whole_chunks_and_the_report(jdk: &Jdk) -> Result<()> {
     assert_contains(&shell.text(), "Methods by self CPU");
 
     let recording = Recording::copy(&shell.folder.path().join("run.jvmprobe"))?;
-    assert_eq!(fs::metadata(recording.path("run.jvmprobe"))?.len(), 4096);
+    assert_eq!(fs::metadata(recording.path("run.jvmprobe"))?.len() % 4096, 0, "it ends with a full page");
     assert_contains(&recording.text("out.txt", &[])?, "The recording is cut short after");
     Ok(())
 }

@@ -30,7 +30,11 @@ fn every_page_shows_the_jvm(jdk: &Jdk) -> Result<()> {
     terminal.press(&["Escape"])?;
     terminal.sees(&["==> Awkward.step"])?;
     terminal.press(&["2"])?;
-    terminal.sees(&["Tid Thread", &AWKWARD_SHOWN[..AWKWARD_SHOWN.len() - 1]])?;
+    terminal.sees(&[
+        "Tid Thread",
+        "Finalizer (waiting throughout)",
+        &AWKWARD_SHOWN[..AWKWARD_SHOWN.len() - 1],
+    ])?;
 
     for (page, line) in [("3", "in Awkward.hold"), ("4", "Collect")] {
         terminal.press(&[page])?;
