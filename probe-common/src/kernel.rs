@@ -30,6 +30,8 @@ pub struct Config {
     pub latency: u32,
     /// Whether stacks are sampled for HotSpot's method probes.
     pub probing: u32,
+    /// One less than the number of entries for threads, which is a power of two.
+    pub thread_mask: u64,
     pub safepoint: SafepointVariables,
     pub task: TaskOffsets,
 }

@@ -19,10 +19,10 @@ use probe_common::{
 
 /// The tid of each entry, or 0. Open addressing, as a hash map's lookup would be a fifth of the method probes' cost.
 #[map]
-static OWNERS: Array<AtomicU64> = Array::with_max_entries(SLOTS, BPF_F_MMAPABLE);
+static OWNERS: Array<AtomicU64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 /// A free entry is all zeros.
 #[map]
-static THREADS: Array<Thread> = Array::with_max_entries(SLOTS, BPF_F_MMAPABLE);
+static THREADS: Array<Thread> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
 /// The size of `struct upid`.
 const NUMBER_BYTES: u32 = 16;
@@ -109,7 +109,7 @@ impl Run {
         if tgid != self.0.tgid.get() || tgid == 0 {
             return None;
         }
-        let first = tid % SLOTS;
+        let first = tid & config!(thread_mask) as u32;
         entry(if is_owner(first, tid) { first } else { find_or_add(*self, tid, task()) })
     }
 
@@ -149,7 +149,7 @@ fn carrier_of(tid: u32) -> u32 {
 
 #[inline(never)]
 fn index_of(tid: u32) -> u32 {
-    slots::choices(tid.into()).find(|&index| is_owner(index, tid)).unwrap_or(SLOTS)
+    choices(tid).find(|&index| is_owner(index, tid)).unwrap_or(SLOTS)
 }
 
 #[inline(never)]
@@ -162,7 +162,7 @@ fn find_or_add(run: Run, tid: u32, task: Task) -> u32 {
         let claim = OWNERS.get(index).map(|owner| owner.compare_exchange(0, tid.into(), SeqCst, SeqCst));
         claim.is_some_and(|claim| claim.err().is_none_or(|owner| owner == tid.into()))
     };
-    let index = slots::choices(tid.into()).find(is_claimed).unwrap_or(SLOTS);
+    let index = choices(tid).find(is_claimed).unwrap_or(SLOTS);
     let Some(thread) = entry(index) else {
         run.lose(Loss::ThreadTableFull, 1);
         return SLOTS;
@@ -172,6 +172,11 @@ fn find_or_add(run: Run, tid: u32, task: Task) -> u32 {
     (thread.runtime_ns, thread.inner_tid) = (thread.first_runtime_ns, task.inner_tid());
     (thread.wait.tag, thread.wait.thread) = (tag::WAIT, thread.inner_tid);
     index
+}
+
+#[inline(always)]
+fn choices(tid: u32) -> impl Iterator<Item = u32> {
+    slots::choices(tid.into()).map(|index| index & config!(thread_mask) as u32)
 }
 
 #[inline(always)]

@@ -99,7 +99,10 @@ impl Kernel {
     pub fn attach(target: &Target, jvm: &Jvm, plan: &Plan) -> Result<Self> {
         let namespace = target.namespace()?;
         let is_verbose = log::log_enabled!(log::Level::Debug);
+        // Room for growth, without the memory for the most in every run.
+        let threads = (2 * target.status()?.threads as u32).next_power_of_two().clamp(SLOTS / 2, SLOTS);
         let config = Config {
+            thread_mask: (threads - 1).into(),
             namespace_device: namespace.device,
             namespace_inode: namespace.inode,
             inner_pid: namespace.inner_pid,
@@ -116,6 +119,7 @@ impl Kernel {
         };
         let mut loader = EbpfLoader::new();
         loader.btf(None).override_global("CONFIG", config.as_bytes(), true);
+        loader.map_max_entries("OWNERS", threads).map_max_entries("THREADS", threads);
         for (name, size) in map_sizes(plan, aya::util::nr_cpus().map_err(|(_, error)| error)? as u32) {
             loader.map_max_entries(name, size);
         }

@@ -325,6 +325,9 @@ impl<'a> Capture<'a> {
             return None;
         }
         self.kernel.timer.vary();
+        if self.harvested_ns == 0 {
+            self.survey_threads();
+        }
         self.name_threads(self.harvested_ns == 0);
         self.harvested_ns = elapsed_ns;
         Some(self.harvest(None))
@@ -336,12 +339,13 @@ impl<'a> Capture<'a> {
         has_lost_helper || self.target.exits_within(Duration::ZERO)
     }
 
-    /// Names the threads that have ended and, if asked, the live ones.
+    fn survey_threads(&mut self) {
+        self.threads.survey(&self.jvm, &self.walked.heap.unwrap_or_default(), self.target.tasks());
+    }
+
+    /// Has the helper name the threads that have ended and, if asked, the live ones.
     fn name_threads(&mut self, live: bool) {
         self.jvm.memory.refresh();
-        if live {
-            self.threads.survey(&self.jvm, &self.walked.heap.unwrap_or_default(), self.target.tasks());
-        }
         if let Some(threads) =
             self.serving_helper().and_then(|helper| helper.call(&Command::Threads { live }).ok())
         {
@@ -357,6 +361,8 @@ impl<'a> Capture<'a> {
     pub fn finish(mut self) -> Chunk {
         self.drain();
         self.chunk.figures.loader_ns = self.loader_time();
+        // Afterwards, a new thread would pass for one that had slept all along.
+        self.survey_threads();
         let survey = self.survey_sleepers();
         let is_frozen =
             self.serving_helper().is_some_and(|helper| helper.call::<()>(&Command::Freeze).is_ok());

@@ -150,7 +150,7 @@ impl Threads {
                 OsThread::Tid(tid) => Some(tid),
                 OsThread::Native(address) => jvm.tid_of(address),
             };
-            if let Some(tid) = tid {
+            if let Some(tid) = tid.filter(|tid| self.known.contains_key(tid)) {
                 self.describe_first(tid, ThreadDescription { name, group, daemon, may_be_stale: false });
             }
         }

@@ -1,8 +1,8 @@
-//! Programs that print the time of one unit of work, once a second.
+//! Programs that print the CPU time of one unit of work, once a second.
 
 use super::median;
 use anyhow::{Context, Result};
-use jvmprobe_tests::{Jdk, Running, workspace};
+use jvmprobe_tests::{Jdk, Running, target_folder, workspace};
 use std::{fmt, process::Command};
 
 pub const CLOJURE_JAR: &str = "/usr/share/java/clojure.jar";
@@ -61,7 +61,11 @@ impl Workload {
             Self::H2 => java.arg("Sql"),
             Self::Javac => java.arg("Compile").arg(workspace().join("tests/java/8")),
             Self::Clojure => java
-                .args(["-cp", CLOJURE_JAR, "clojure.main"])
+                .args([
+                    "-cp",
+                    &format!("{CLOJURE_JAR}:{}", target_folder().join("java").display()),
+                    "clojure.main",
+                ])
                 .arg(workspace().join("tests/clojure/words.clj")),
         };
         java.arg(seconds.to_string());
