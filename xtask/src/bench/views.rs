@@ -31,38 +31,49 @@ pub fn rendering(rounds: u32) -> Result<()> {
         let depth = synthetic::large(&whole, METHODS, CONTEXTS, is_counted)?;
         synthetic::large(&tenth, METHODS / 10, CONTEXTS / 10, is_counted)?;
         println!(
-            "\n| {kind}, mean depth {depth:.0} | Seconds | Peak MB | File MB | Seconds at a tenth | Peak MB at a tenth |"
+            "\n| {kind}, mean depth {depth:.0} | Seconds | CPU seconds | Peak MB | File MB | Seconds at a tenth | Peak MB at a tenth |"
         );
-        println!("|---|--:|--:|--:|--:|--:|");
+        println!("|---|--:|--:|--:|--:|--:|--:|");
         for format in FORMATS {
-            let [seconds, peak, size] = render(&whole, format, rounds)?;
-            let [small_seconds, small_peak, _] = render(&tenth, format, rounds)?;
+            let [seconds, cpu, peak, size] = render(&whole, format, rounds)?;
+            let [small_seconds, _, small_peak, _] = render(&tenth, format, rounds)?;
             println!(
-                "| `.{format}` | {seconds:.2} | {peak:.0} | {size:.1} | {small_seconds:.2} | {small_peak:.0} |"
+                "| `.{format}` | {seconds:.2} | {cpu:.2} | {peak:.0} | {size:.1} | {small_seconds:.2} | {small_peak:.0} |"
             );
         }
-        println!("| Opening the page | {:.2} | | | {:.2} | |", open(&whole, rounds)?, open(&tenth, rounds)?);
+        println!(
+            "| Opening the page | {:.2} | | | | {:.2} | |",
+            open(&whole, rounds)?,
+            open(&tenth, rounds)?
+        );
     }
     Ok(())
 }
 
-/// The median seconds, and the megabytes of memory and of the file.
-fn render(recording: &Path, format: &str, rounds: u32) -> Result<[f64; 3]> {
+/// The medians of seconds, CPU seconds, megabytes of memory, and megabytes of the file.
+fn render(recording: &Path, format: &str, rounds: u32) -> Result<[f64; 4]> {
     let (output, usage) = (recording.with_extension(format), recording.with_extension("usage"));
-    let mut seconds = Vec::new();
+    let mut readings = Vec::new();
     for _ in 0..rounds {
         let _ = fs::remove_file(&output);
         let mut time = Command::new("/usr/bin/time");
-        time.args(["--format=%M", "--output"]).arg(&usage).arg(jvmprobe()).arg("report").arg(recording);
+        time.args(["--format=%U %S %M", "--output"]).arg(&usage).arg(jvmprobe()).arg("report").arg(recording);
         let started = Instant::now();
         output_of(time.arg("-o").arg(&output))?;
-        seconds.push(started.elapsed().as_secs_f64());
+        let seconds = started.elapsed().as_secs_f64();
+        let used: Vec<f64> =
+            fs::read_to_string(&usage)?.split_whitespace().map(str::parse).collect::<Result<_, _>>()?;
+        readings.push([
+            seconds,
+            used[0] + used[1],
+            used[2] * 1024.0 / 1e6,
+            output.metadata()?.len() as f64 / 1e6,
+        ]);
     }
-    let (peak, size) = (fs::read_to_string(usage)?.trim().parse::<f64>()? * 1024.0, output.metadata()?.len());
     if format != "html" {
         fs::remove_file(output)?;
     }
-    Ok([median(&seconds), peak / 1e6, size as f64 / 1e6])
+    Ok(std::array::from_fn(|column| median(&readings.iter().map(|row| row[column]).collect::<Vec<_>>())))
 }
 
 /// Seconds from asking a new browser for the page until it is painted.

@@ -125,7 +125,7 @@ const flame = (() => {
     ];
     byId("path").replaceChildren(table(columns, frames.toReversed(), { onChoose: zoom }));
     place();
-    scroller.scrollTop = (frames.length + 4) * ROW - scroller.clientHeight;
+    scroller.scrollTop = (frames.length + 2 - Math.floor(scroller.clientHeight / ROW)) * ROW;
   }
 
   function choose(chosen) {
