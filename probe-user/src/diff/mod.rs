@@ -29,7 +29,7 @@ impl Change {
     fn add(&mut self, side: usize, per_second: f64, cpu: Cpu) {
         *[&mut self.old, &mut self.new][side].get_or_insert(0.0) += cpu.ns * per_second;
         // `hypot` would need glibc 2.35.
-self.margin = (self.margin.powi(2) + (cpu.margin_ns() * per_second).powi(2)).sqrt();
+        self.margin = (self.margin.powi(2) + (cpu.margin_ns() * per_second).powi(2)).sqrt();
     }
 
     fn difference(self) -> Option<f64> {
