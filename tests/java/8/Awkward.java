@@ -7,6 +7,7 @@ public class Awkward extends ClassLoader {
     static final String THREAD = "</script><img src=x onerror=alert(1)>&amp;\"\\;\u001b[2J\n# 7";
     static final String CLASS = "<b>\"&\u001bc\n{}=";
     static volatile long sink;
+    static volatile byte[] garbage;
 
     public static void step() { for (int i = 0; i < 200_000; i++) sink += i; }
 
@@ -37,6 +38,7 @@ public class Awkward extends ClassLoader {
             holder.start();
             hold();
             holder.join();
+            for (int i = 0; i < 200; i++) garbage = new byte[100_000];
             System.gc();
         });
     }
