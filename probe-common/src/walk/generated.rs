@@ -38,6 +38,10 @@ impl Walk {
             return self.resume_at(self.anchor, memory);
         }
         if is_top {
+            // A guess could pass over whole frames, and is no answer to code that cannot be read.
+            if name_start.is_none() && !layout.is_interpreter(pc) {
+                return Err(outcome::UNREADABLE);
+            }
             // Whatever fails from here on is taken for a wrong guess.
             self.try_guess(self.at);
         }
@@ -182,7 +186,12 @@ impl Walk {
             pc = readable(memory.read(sp.wrapping_add(offset(layout.original_pc_offset)?)))?;
         }
         let built = if is_top {
-            readable(built_at(memory, readable(self.verified_entry(layout, blob))?, pc, is_in_stubs))?
+            let built = built_at(memory, readable(self.verified_entry(layout, blob))?, pc, is_in_stubs);
+            let Some(built) = built else {
+                self.unproved = 0;
+                return Err(outcome::UNREADABLE);
+            };
+            built
         } else {
             Built::Whole
         };
