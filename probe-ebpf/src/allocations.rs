@@ -79,7 +79,7 @@ fn find(context: &ProbeContext, arguments: &[u64; 4], state: &mut Allocating, fo
         let total =
             UserMemory.field::<u64>(java_thread, heap.allocated_bytes)?.wrapping_add(top.wrapping_sub(start));
         if is(Event::SampledAllocation) {
-            *found = Found { class: Span(first), size: second, bytes: rescale(state, total, third)? };
+            *found = Found { class: Span(first), size: second, bytes: rescale(state, total, second, third)? };
             return Some(());
         }
         let size = if is(Event::InNewTlab) { fourth } else { third };
@@ -140,13 +140,17 @@ fn claim(state: &mut Allocating, next_end_at: u64) -> Option<u64> {
 /// Before JDK 25, JVMTI samples too few objects outside the buffer, and too many inside. So those outside are
 /// counted apart, and the `bytes` of the others are kept in step with the JVM's own count.
 #[inline(always)]
-fn rescale(state: &mut Allocating, total: u64, bytes: u64) -> Option<u64> {
+fn rescale(state: &mut Allocating, total: u64, size: u64, bytes: u64) -> Option<u64> {
     if total == state.total {
         // This is the object that has just been counted.
         return None;
     }
     advance(state, total, bytes);
-    state.sampled = state.sampled.wrapping_add(bytes);
+    // This much of the weight is due to the object's size, whatever the interval really is.
+    let certain = (size / 2).max(size.wrapping_mul(2).saturating_sub(bytes));
+    let rest = bytes.saturating_sub(certain);
+    (state.unclaimed, state.sampled) =
+        (state.unclaimed.saturating_sub(certain), state.sampled.wrapping_add(rest));
     let scale = (state.unclaimed.wrapping_add(PRIOR) << 10).checked_div(state.sampled.wrapping_add(PRIOR))?;
-    Some(bytes.wrapping_mul(scale) >> 10)
+    Some(certain.wrapping_add(rest.wrapping_mul(scale) >> 10))
 }

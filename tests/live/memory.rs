@@ -47,7 +47,9 @@ fn assert_garbage(report: &Report, rounds: f64, tolerance: f64) {
 const ROUNDS: &str = "5000000";
 
 fn sample(jdk: &Jdk, flags: &[&str]) -> Result<Report> {
-    let mut jvm = Jvm::start(jdk.java().args(flags).args(["-Xmn32m", "Garbage", ROUNDS]))?;
+    // Without JVMTI's sampler there is one sample for each buffer, so those must be small.
+    let young = if jdk.version == 8 || !flags.is_empty() { "-Xmn32m" } else { "-Xmn256m" };
+    let mut jvm = Jvm::start(jdk.java().args(flags).args([young, "Garbage", ROUNDS]))?;
     let report = jvm.trace(&["--alloc"])?;
     assert_garbage(&report, ROUNDS.parse()?, 0.05);
     assert_contains(&report.text, "of it as Garbage$Crate in Garbage.crates");

@@ -48,8 +48,13 @@ fn inlined_methods_keep_their_cpu(jdk: &Jdk) -> Result<()> {
     let mut jvm = Jvm::start(jdk.java().arg("Split"))?;
     let report = jvm.trace(&["--trace", "Split", "--exclude", "*.lambda*", "--rate", "2000"])?;
     let all = report.number("Split.batch", "total_cpu_ns") as f64;
+    let probes: f64 = report.traced().filter_map(|method| method["probe_cpu_ns"].as_f64()).sum();
+    assert!(probes < 0.3 * all, "{}", report.text);
     for (method, share) in [("Split.sixty", 0.6), ("Split.thirty", 0.3), ("Split.ten", 0.1)] {
-        assert_near(method, report.number(method, "self_cpu_ns") as f64 / all, share, 0.05);
+        // A sample in a probe may stand for the probe, or for work that was still under way.
+        let [own, probe] = ["self_cpu_ns", "probe_cpu_ns"].map(|field| report.number(method, field) as f64);
+        let (least, most) = ((own - probe) / (all - probe), own / (all - probes + probe));
+        assert!((least - 0.04..most + 0.04).contains(&share), "{method} has {least} to {most}, not {share}");
     }
     jvm.finish().map(drop)
 }

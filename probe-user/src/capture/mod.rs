@@ -318,13 +318,17 @@ impl<'a> Capture<'a> {
     /// Gives a chunk about once a second.
     pub fn poll(&mut self) -> Option<Chunk> {
         self.drain();
+        // A new period starts the timer again, so it must not come too often.
+        if !self.is_busy || fastrand::u8(..10) == 0 {
+            self.kernel.timer.vary();
+        }
         let elapsed_ns = clock_ns(ClockId::Monotonic) - self.started_ns;
         // The budget must not wait a second for its first figures.
         let is_urgent = self.budget.is_some() && elapsed_ns < CHUNK_NS;
         if elapsed_ns < self.harvested_ns + if is_urgent { CHUNK_NS / 5 } else { CHUNK_NS } {
             return None;
         }
-        self.kernel.timer.vary();
+
         if self.harvested_ns == 0 {
             self.survey_threads();
         }
