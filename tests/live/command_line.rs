@@ -105,14 +105,10 @@ fn the_reports_have_every_part(jdk: &Jdk) -> Result<()> {
 
     assert!(report.text.starts_with("Most CPU went to Counts."), "{}", report.text);
     assert!(report.text.lines().all(|line| line.chars().count() <= 100), "{}", report.text);
-    for part in [
-        "10,000,000 from Counts.loop",
-        "20,000,000 calls Counts.leaf(int)",
-        "Counts.deep (recursive)",
-        "Threads by CPU",
-    ] {
+    for part in ["10,000,000 from Counts.loop", "20,000,000 calls Counts.leaf(int)", "Threads by CPU"] {
         assert_contains(&report.text, part);
     }
+    assert_contains(&jvm.trace(&["-t", "Counts.deep"])?.text, "Counts.deep (recursive)");
     jvm.finish().map(drop)
 }
 

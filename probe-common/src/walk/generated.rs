@@ -179,6 +179,10 @@ impl Walk {
         is_top: bool,
     ) -> Result<Option<Cursor>, u32> {
         let Cursor { sp, mut pc, fp } = self.at;
+        if is_top {
+            // In compiled code r13 and rbp are left over from some caller far below.
+            self.guess = 3;
+        }
         let offset = |field| self.blob_field(field).map(u64::from);
         let is_in_stubs = pc.wrapping_sub(blob) >= offset(layout.stub_offset)?;
         if is_in_stubs && !is_top {
@@ -235,7 +239,7 @@ impl Walk {
     #[inline(always)]
     fn stub(&self, layout: &Layout, memory: &impl Memory, size: u64, is_top: bool) -> Option<Cursor> {
         let Cursor { sp, fp, .. } = self.at;
-        if is_top && let Some(pc) = memory.read(sp).filter(|&pc| layout.is_generated(pc)) {
+        if is_top && let Some(pc) = Some(memory.read(sp)?).filter(|&pc| layout.is_generated(pc)) {
             return Some(Cursor { sp: sp.wrapping_add(8), pc, fp });
         }
         let has_frame_pointer = fp.wrapping_sub(sp) < STUB_FRAME_BYTES;

@@ -275,7 +275,8 @@ impl Walk {
         if !is_called_by_java {
             return Err(outcome::NOT_JAVA);
         }
-        (self.top.sp, self.top.fp) = (sp, fp);
+        // r13 is left over from some caller far below.
+        (self.top.sp, self.top.fp, self.guess) = (sp, fp, self.guess.max(2));
         self.try_guess(self.at);
         Ok(())
     }
@@ -306,7 +307,12 @@ impl Walk {
                 pc: if self.guess == 1 { memory.read(sp).unwrap_or(0) } else { rax },
                 fp,
             }),
-            3 if fp.wrapping_sub(sp) < STUB_FRAME_BYTES => below(memory, fp.wrapping_add(16)),
+            // A stub that has a frame pointer was tried with it first.
+            3 if fp.wrapping_sub(sp) < STUB_FRAME_BYTES
+                && (self.natives > 0 || layout.is_interpreter(self.top.pc)) =>
+            {
+                below(memory, fp.wrapping_add(16))
+            }
             ..=3 => None,
             guess if guess < 4 + SCANNED_SLOTS => {
                 let slot = sp.wrapping_add(u64::from(guess - 4) * 8);

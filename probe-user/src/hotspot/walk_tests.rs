@@ -108,13 +108,16 @@ fn captured_stacks_walk_the_same_and_fail_honestly() {
             let java = |frames: &[Frame]| {
                 frames.iter().filter(|frame| frame.kind() >= kind::COMPILED).copied().collect::<Vec<_>>()
             };
+            let kinds = |frames: &[Frame]| frames.iter().map(|frame| frame.kind()).collect::<Vec<_>>();
             let certain = java(&frames).split_off(4.min(java(&frames).len()));
             for failing in (0..memory.reads.get()).filter(|read| *read < 40 || read % 7 == 0) {
                 memory.failing_read = Some(failing);
                 let (ending, found) = walk(&layout, &memory, &registers);
                 assert!(
                     ending != outcome::WHOLE || java(&found).ends_with(&certain),
-                    "JDK {version}, read {failing}"
+                    "JDK {version}, read {failing}: {:?} for {:?}",
+                    kinds(&found),
+                    kinds(&frames)
                 );
             }
         }

@@ -178,6 +178,7 @@ impl Ledger {
         profile.lose(Lost::SkippedMethods, self.run.skipped.len() as u64);
         profile.lose(Lost::DroppedMethods, self.run.dropped.len() as u64);
         ids.finish(&mut profile);
+        profile.overhead.probes_ns = profile.overhead.probes_ns.min(profile.cpu_ns());
         let is_partial = self.run.was_cut_short || profile.lost.contains_key(&Lost::UncountedCalls);
         profile.methods.iter_mut().for_each(|method| method.partial |= is_partial && method.traced);
         profile

@@ -39,7 +39,10 @@ impl Report<'_> {
             profile.duration_ns as f64,
             profile.cpu_ns() as f64,
             self.whole_ns,
-            profile.overhead.probes_ns as f64,
+            match profile.run.source {
+                Source::Weave => self.analysis.methods.iter().map(|method| method.probes_ns).sum(),
+                _ => profile.overhead.probes_ns as f64,
+            },
         ]
         .map(time);
         if let Some(walks) = profile.walks.filter(|_| profile.run.source == Source::Sample) {
