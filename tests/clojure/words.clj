@@ -1,5 +1,6 @@
 ;; Counts and sorts words with lazy sequences and persistent maps. Prints the nanoseconds per round once a second.
 (require '[clojure.string :as string])
+(import 'Pace 'Pace$Step)
 
 (def text (string/join " " (map #(Long/toString (mod (* % %) 7919) 36) (range (* 5000 Pace/SIZE)))))
 

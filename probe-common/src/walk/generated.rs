@@ -18,6 +18,7 @@ const CALL_WRAPPER: u64 = 6 * 8;
 // The first bytes of blobs' names.
 pub(super) const NMETHOD: u64 = u64::from_le_bytes(*b"nmethod\0");
 const NATIVE_NMETHOD: u64 = u64::from_le_bytes(*b"native n");
+const ADAPTER: u64 = u64::from_le_bytes(*b"I2C/C2I ");
 const FLUSH_STUB: u64 = u64::from_le_bytes(*b"flush_ic");
 const UPCALL_STUB: u64 = u64::from_le_bytes(*b"upcall_s");
 
@@ -65,7 +66,11 @@ impl Walk {
                     let data: u32 = self.blob_field(layout.upcall_frame_data)?;
                     return self.leave_java(memory, sp.wrapping_add(data.into()));
                 }
-                _ => {
+                name => {
+                    if is_top && name != ADAPTER {
+                        // Only an adapter keeps its caller's stack pointer in r13.
+                        self.guess = 3;
+                    }
                     self.push(Frame::new(
                         kind::STUB,
                         blob,
