@@ -15,6 +15,7 @@ mod x86;
 pub use layout::{CONST_METHOD_BYTES, CodeHeap, Identity, Layout, MAX_HEAPS, Memory, mix};
 
 use crate::{kernel::StackHeader, tree::opaque};
+use core::cell::Cell;
 use layout::BLOB_BYTES;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -154,6 +155,22 @@ pub struct Record {
     pub frames: [Frame; MAX_FRAMES],
 }
 
+struct Watched<'a, M> {
+    memory: &'a M,
+    has_failed: Cell<bool>,
+}
+
+impl<M: Memory> Memory for Watched<'_, M> {
+    #[inline(always)]
+    fn fill(&self, address: u64, bytes: &mut [u8]) -> Option<()> {
+        let filled = self.memory.fill(address, bytes);
+        if filled.is_none() {
+            self.has_failed.set(true);
+        }
+        filled
+    }
+}
+
 /// `Err` ends the walk, with that outcome.
 type Step = Result<(), u32>;
 
@@ -226,12 +243,18 @@ impl Walk {
     /// Returns false at the end.
     #[inline(always)]
     pub fn step(&mut self, layout: &Layout, memory: &impl Memory) -> bool {
+        let memory = &Watched { memory, has_failed: Cell::new(false) };
         let result = match self.phase {
             phase::NATIVE => self.native(layout, memory),
             phase::GUESS => self.next_guess(layout, memory),
             _ => self.generated(layout, memory),
         };
         match result {
+            // What could not be read may have been right, and the next guess would then pass over frames.
+            _ if memory.has_failed.get() => {
+                self.record.header.outcome = outcome::UNREADABLE;
+                return false;
+            }
             Ok(()) => {}
             Err(outcome::UNREADABLE | outcome::UNKNOWN_CODE | outcome::BAD_INTERPRETED_FRAME)
                 if self.unproved > 0 =>
