@@ -93,7 +93,7 @@ impl Report<'_> {
                     time(figures.self_cpu.ns),
                     percent(figures.self_cpu.ns, self.whole_ns),
                 );
-                let calls = if figures.calls > 0 {
+                let calls = if figures.calls > 0 && !self.method(id).partial {
                     format!(" in {}", plural(figures.calls, "call", "calls"))
                 } else {
                     String::new()
