@@ -12,6 +12,7 @@ use jni::{
 };
 use probe_common::{
     mapped::Trees,
+    slots::Slot,
     tree::{Arena, Key, NodeId, Position},
 };
 use std::sync::atomic::Ordering::Relaxed;
@@ -62,16 +63,21 @@ pub extern "system" fn thrown(_: *mut JNIEnv, _: jclass, token: Token, key: Key)
         crate::latency::end(token);
         let trees = memory::trees()?;
         let (slot, parent) = token.open(&trees)?;
-        let deepest = slot.current.get();
+        // The kernel may look at any moment, and must find the throw counted once the call has gone.
+        count_throw(&trees, slot, parent, key);
         slot.current.set(constructors::after_failure(&trees, parent, key));
-        let parent = callers::past_gate(&trees, parent);
-        let own = trees.child(parent, key).or_else(|| {
-            trees.entered(slot.root.get(), constructors::enclosing(&trees, parent).unwrap_or(parent), key)
-        })?;
-        trees.detail(own)?.throws.add(1);
-        count_silent_exits(&trees, deepest, own)
+        Some(())
     };
     guarded(|| Ok(leave()));
+}
+
+fn count_throw(trees: &Trees<'_>, slot: &Slot, parent: NodeId, key: Key) -> Option<()> {
+    let parent = callers::past_gate(trees, parent);
+    let own = trees.child(parent, key).or_else(|| {
+        trees.entered(slot.root.get(), constructors::enclosing(trees, parent).unwrap_or(parent), key)
+    })?;
+    trees.detail(own)?.throws.add(1);
+    count_silent_exits(trees, slot.current.get(), own)
 }
 
 /// Close to a stack overflow, a frame has no room to report its own exit.

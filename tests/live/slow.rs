@@ -20,16 +20,16 @@ fn calls_of<'a>(report: &'a Report, method: &str) -> Vec<&'a Value> {
     report.list("slow_calls").iter().filter(|call| report.name(&call["method"]) == method).collect()
 }
 
-/// What each slow call said of itself: its cause, and its wall, CPU, run-queue and preparing time.
-fn truths(facts: &BTreeMap<String, String>) -> Vec<(&str, [f64; 4])> {
+/// What each slow call said of itself: its cause, and its wall, CPU, run-queue, preparing and unmeasured time.
+fn truths(facts: &BTreeMap<String, String>) -> Vec<(&str, [f64; 5])> {
     let lines = facts
         .iter()
         .filter(|(name, _)| name.starts_with("slow"))
         .map(|(_, line)| line.split(' ').collect::<Vec<_>>());
-    lines.map(|words| (words[0], [1, 2, 3, 4].map(|index| words[index].parse().unwrap()))).collect()
+    lines.map(|words| (words[0], [1, 2, 3, 4, 5].map(|index| words[index].parse().unwrap()))).collect()
 }
 
-fn assert_cause(report: &Report, call: &Value, (cause, [wall, cpu, queued, preparing]): (&str, [f64; 4])) {
+fn assert_cause(report: &Report, call: &Value, (cause, [wall, cpu, queued, preparing, edges]): (&str, [f64; 5])) {
     let parts = ["cpu_ns", "run_queue_ns", "lock_ns", "safepoint_ns", "other_wait_ns"];
     let blocked =
         |causes: &[&str]| if causes.contains(&cause) { wall - cpu - queued - preparing } else { 0.0 };
@@ -40,10 +40,10 @@ fn assert_cause(report: &Report, call: &Value, (cause, [wall, cpu, queued, prepa
             &format!("{}\n{part} of {cause}", report.text),
             number(&call[part]),
             truth,
-            0.1 * wall + stolen_ns(),
+            0.1 * wall + edges + stolen_ns(),
         );
     }
-    assert_near(cause, number(&call["wall_ns"]), wall, 0.1 * wall);
+    assert_near(cause, number(&call["wall_ns"]), wall + edges / 2.0, 0.1 * wall + edges / 2.0);
     assert_eq!(parts.iter().map(|part| number(&call[part])).sum::<f64>(), number(&call["wall_ns"]));
     let activities = call["activities"].as_array().unwrap();
     assert_eq!(activities.iter().map(|one| number(&one["ns"])).sum::<f64>(), number(&call["wall_ns"]));

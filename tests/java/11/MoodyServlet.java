@@ -9,8 +9,16 @@ public class MoodyServlet extends HttpServlet {
     private final AtomicLong requests = new AtomicLong();
 
     @Override
+    protected void service(HttpServletRequest request, HttpServletResponse response) throws IOException {
+        long number = requests.incrementAndGet(), start = System.nanoTime();
+        request.setAttribute("number", number);
+        doGet(request, response);
+        if (number % 10_000 == 0) Moods.tell((int) (number / 10_000), start);
+    }
+
+    @Override
     protected void doGet(HttpServletRequest request, HttpServletResponse response) throws IOException {
-        long number = requests.incrementAndGet();
+        long number = (Long) request.getAttribute("number");
         if (number % 10_000 == 0) Moods.suffer((int) (number / 10_000));
         response.getWriter().print(number);
     }

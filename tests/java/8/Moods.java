@@ -14,6 +14,7 @@ public class Moods {
     static final Object[] kept = new Object[3 << 20];
     static volatile long sink, preparing;
     static volatile boolean isCompeting;
+    static volatile long wall, cpu, queued;
 
     static {
         for (int i = 0; i < kept.length; i++) kept[i] = new int[2];
@@ -30,11 +31,19 @@ public class Moods {
         for (long end = Stage.cpu() + nanoseconds; Stage.cpu() < end; ) for (int i = 0; i < 100_000; i++) sink++;
     }
 
+    /** The time asleep so far, plus a constant. */
+    static long asleep() {
+        while (true) {
+            long queued = queued(), away = System.nanoTime() - Stage.cpu();
+            if (queued() == queued) return away - queued;
+        }
+    }
+
     /** Adds up the time asleep while other threads get ready. */
     static void prepare(Runnable work) {
-        long before = System.nanoTime() - Stage.cpu() - queued();
+        long before = asleep();
         work.run();
-        preparing = System.nanoTime() - Stage.cpu() - queued() - before;
+        preparing = asleep() - before;
     }
 
     static void compute() { IntStream.range(0, 1).forEach(step -> spin(SPELL)); }
@@ -59,19 +68,24 @@ public class Moods {
     }
 
     static void suffer(int turn) {
-        long start = System.nanoTime(), cpu = Stage.cpu(), queued = queued();
-        String cause = CAUSES[turn % CAUSES.length];
+        long queuedBefore = queued(), cpuBefore = Stage.cpu(), start = System.nanoTime();
         preparing = 0;
-        switch (cause) {
+        switch (CAUSES[turn % CAUSES.length]) {
             case "compute": compute(); break;
             case "sleep": Waits.sleep(SPELL / 1_000_000); break;
             case "lock": lock(); break;
             case "collect": System.gc(); break;
             default: compete();
         }
-        queued = queued() - queued;
-        cpu = Stage.cpu() - cpu;
-        Stage.fact("slow" + (1000 + turn), cause + " " + (System.nanoTime() - start) + " " + cpu + " " + queued + " " + preparing);
+        wall = System.nanoTime() - start;
+        cpu = Stage.cpu() - cpuBefore;
+        queued = queued() - queuedBefore;
+    }
+
+    /** For the caller of the traced call. The last figure is the time at the call's edges, which it cannot measure itself. */
+    static void tell(int turn, long start) {
+        long edges = System.nanoTime() - start - wall;
+        Stage.fact("slow" + (1000 + turn), CAUSES[turn % CAUSES.length] + " " + wall + " " + cpu + " " + queued + " " + preparing + " " + edges);
     }
 
     static void handle(int number) { if (number % 1000 == 0) suffer(number / 1000); else sink++; }
@@ -82,7 +96,11 @@ public class Moods {
         for (int i = 0; i < CAUSES.length; i++) suffer(i);
         Stage.play(() -> {
             Waits.start("hanging", Moods::hang);
-            for (int i = 0; i < 5000; i++) handle(i);
+            for (int i = 0; i < 5000; i++) {
+                long start = System.nanoTime();
+                handle(i);
+                if (i % 1000 == 0) tell(i / 1000, start);
+            }
             try { fail(); } catch (IllegalStateException e) { sink++; }
             Waits.sleep(20);
         });
