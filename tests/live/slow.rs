@@ -29,7 +29,11 @@ fn truths(facts: &BTreeMap<String, String>) -> Vec<(&str, [f64; 5])> {
     lines.map(|words| (words[0], [1, 2, 3, 4, 5].map(|index| words[index].parse().unwrap()))).collect()
 }
 
-fn assert_cause(report: &Report, call: &Value, (cause, [wall, cpu, queued, preparing, edges]): (&str, [f64; 5])) {
+fn assert_cause(
+    report: &Report,
+    call: &Value,
+    (cause, [wall, cpu, queued, preparing, edges]): (&str, [f64; 5]),
+) {
     let parts = ["cpu_ns", "run_queue_ns", "lock_ns", "safepoint_ns", "other_wait_ns"];
     let blocked =
         |causes: &[&str]| if causes.contains(&cause) { wall - cpu - queued - preparing } else { 0.0 };

@@ -2,7 +2,7 @@
 
 use crate::bench::{
     median,
-    workload::{Workload, readings},
+    workload::{Workload, readings, settled_time},
 };
 use anyhow::{Context, Result, ensure};
 use jvmprobe_tests::{Jdk, Report, Running, Tomcat, Tracer, jvmprobe, setup};
@@ -118,7 +118,7 @@ fn dip(jdk: &Jdk) -> Result<String> {
     let workload = if jdk.version == 8 { Workload::Javac } else { Workload::H2 };
     let speeds = |flags: &[String], seconds| {
         let mut jvm = workload.start(jdk, flags)?;
-        let settled = workload.settled_time(&mut jvm)?;
+        let settled = settled_time(&mut jvm)?;
         let _tracer = Tracer::attach(jvm.pid(), &["--trace", IDLE_METHOD])?;
         anyhow::Ok(readings(&mut jvm, seconds)?.iter().map(|time| 100.0 * settled / time).collect::<Vec<_>>())
     };

@@ -8,7 +8,7 @@ import java.util.List;
 
 /** Searches, sorts and renders a small catalog. A wrong result is a failed request. */
 public class CatalogServlet extends HttpServlet {
-    static final int ITEMS = 500, COLORS = 10;
+    static final int ITEMS = 500 * Pace.SIZE, COLORS = 10;
 
     static final class Item {
         final String name;
@@ -45,6 +45,8 @@ public class CatalogServlet extends HttpServlet {
         List<Item> found = search(color == null ? 3 : Integer.parseInt(color));
         response.setStatus(found.size() == ITEMS / COLORS ? 200 : 500);
         response.setContentType("text/plain");
-        response.getWriter().write(render(found));
+        String text = render(found);
+        response.setContentLength(text.length());
+        response.getWriter().write(text);
     }
 }

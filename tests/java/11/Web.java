@@ -29,17 +29,19 @@ public class Web {
             .forEach(pool -> Stage.fact("metaspace", pool.getUsage().getUsed()));
     }
 
-    public static void main(String[] args) throws Exception {
+    /** Returns the port. */
+    static int start(String folder, int threads) throws Exception {
         Logger.getLogger("").setLevel(Level.SEVERE);
         Connector connector = new Connector();
         connector.setPort(0);
         connector.setProperty("address", "127.0.0.1");
         connector.setProperty("maxKeepAliveRequests", "-1");
         connector.setProperty("minSpareThreads", "16");
-        connector.setProperty("maxThreads", "16");
+        connector.setProperty("acceptCount", "1000");
+        connector.setProperty("maxThreads", String.valueOf(threads));
 
         Tomcat tomcat = new Tomcat();
-        tomcat.setBaseDir(args[0]);
+        tomcat.setBaseDir(folder);
         tomcat.setConnector(connector);
         // Debian's embedded Tomcat lacks the annotation classes, which `addContext` needs.
         Context context = new StandardContext();
@@ -52,8 +54,11 @@ public class Web {
         context.setInstanceManager(new SimpleInstanceManager());
         addServlets(context);
         tomcat.start();
+        return connector.getLocalPort();
+    }
 
-        Stage.fact("port", connector.getLocalPort());
+    public static void main(String[] args) throws Exception {
+        Stage.fact("port", start(args[0], 16));
         Stage.play(Web::reportMemory);
         System.exit(0);
     }

@@ -43,9 +43,9 @@ public class Everything {
             Stage.fact("linked", linked);
             Stage.fact("rejected", rejected);
             if (!hasH2) return;
-            Sql.open();
+            Sql database = new Sql();
             long sum = 0;
-            for (int i = 0; i < 200; i++) sum += Sql.transaction();
+            for (int i = 0; i < 200; i++) sum += database.transaction();
             Stage.fact("sum", sum);
         });
     }

@@ -1,43 +1,53 @@
 import java.lang.management.ManagementFactory;
 import java.lang.management.ThreadMXBean;
+import java.util.concurrent.atomic.LongAdder;
 
 /**
- * Repeats some work, and prints the nanoseconds of CPU time for each unit of it once a second. Unlike wall time,
- * that does not depend on what else the machine does. -Dsize and -Dthreads scale the work.
+ * Repeats some work, and prints the CPU nanoseconds of all Java threads for each unit of it once a second. Unlike wall
+ * time, that does not depend on what else the machine does. -Dsize scales the work, and each line of input the threads.
  */
 public final class Pace {
     public interface Step { void run() throws Exception; }
 
     public static final int SIZE = Integer.getInteger("size", 1);
-    private static final int THREADS = Integer.getInteger("threads", 1);
+    private static final int[] THREADS = { 1, 2, 200 };
     private static final ThreadMXBean CLOCK = ManagementFactory.getThreadMXBean();
-    private static long spent, steps;
+    private static final LongAdder steps = new LongAdder();
 
     private static void second(Step step) throws Exception {
-        long start = System.nanoTime(), used = CLOCK.getCurrentThreadCpuTime(), count = 0;
+        long start = System.nanoTime();
         do {
             step.run();
-            count++;
+            steps.increment();
         } while (System.nanoTime() - start < 1_000_000_000L);
-        synchronized (Pace.class) {
-            spent += CLOCK.getCurrentThreadCpuTime() - used;
-            steps += count;
-        }
+    }
+
+    private static long cpu() {
+        long sum = 0;
+        for (long thread : CLOCK.getAllThreadIds()) sum += Math.max(0, CLOCK.getThreadCpuTime(thread));
+        return sum;
+    }
+
+    private static void addThread(Step step) {
+        Thread other = new Thread(() -> {
+            try { while (true) second(step); } catch (Exception e) { e.printStackTrace(); System.exit(1); }
+        });
+        other.setDaemon(true);
+        other.start();
     }
 
     public static void keep(String seconds, int unitsPerStep, Step step) throws Exception {
-        for (int i = 1; i < THREADS; i++) {
-            Thread other = new Thread(() -> {
-                try { while (true) second(step); } catch (Exception e) { throw new AssertionError(e); }
-            });
-            other.setDaemon(true);
-            other.start();
-        }
-        for (int left = Integer.parseInt(seconds); left > 0; left--) {
+        long spent = cpu(), done = 0;
+        for (int left = Integer.parseInt(seconds), stage = 0; left > 0; left--) {
             second(step);
-            synchronized (Pace.class) {
-                System.out.println((double) spent / steps / unitsPerStep);
-                spent = steps = 0;
+            long spentNow = cpu(), doneNow = steps.sum();
+            System.out.println((double) (spentNow - spent) / (doneNow - done) / unitsPerStep);
+            spent = spentNow;
+            done = doneNow;
+            while (System.in.available() > 0) {
+                if (System.in.read() != '\n' || stage + 1 == THREADS.length) continue;
+                for (int i = THREADS[stage++]; i < THREADS[stage]; i++) addThread(step);
+                System.out.println("threads=" + THREADS[stage]);
             }
         }
     }

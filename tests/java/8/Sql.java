@@ -1,14 +1,14 @@
 import java.sql.*;
 import java.util.Random;
 
-/** Updates and queries an in-memory H2. Prints the nanoseconds per transaction once a second. */
+/** Updates and queries an in-memory H2, one for each thread. Prints the nanoseconds per transaction once a second. */
 public class Sql {
     static final int ROWS = 2000 * Pace.SIZE;
-    static final Random random = new Random(1);
-    static PreparedStatement update, query;
+    final Random random = new Random(1);
+    final PreparedStatement update, query;
 
-    static void open() throws SQLException {
-        Connection connection = DriverManager.getConnection("jdbc:h2:mem:t");
+    Sql() throws SQLException {
+        Connection connection = DriverManager.getConnection("jdbc:h2:mem:");
         Statement statement = connection.createStatement();
         statement.execute("create table acct(id int primary key, branch int, bal bigint, note varchar(40))");
         statement.execute("create index on acct(branch)");
@@ -17,7 +17,7 @@ public class Sql {
         query = connection.prepareStatement("select sum(bal), max(note) from acct where branch = ?");
     }
 
-    static long transaction() throws SQLException {
+    long transaction() throws SQLException {
         update.setInt(1, 1);
         update.setInt(2, 1 + random.nextInt(ROWS));
         update.executeUpdate();
@@ -29,7 +29,10 @@ public class Sql {
     }
 
     public static void main(String[] args) throws Exception {
-        open();
-        Pace.keep(args[0], 1, Sql::transaction);
+        ThreadLocal<Sql> databases = new ThreadLocal<>();
+        Pace.keep(args[0], 1, () -> {
+            if (databases.get() == null) databases.set(new Sql());
+            databases.get().transaction();
+        });
     }
 }

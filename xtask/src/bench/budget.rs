@@ -2,7 +2,7 @@
 
 use super::{
     median,
-    workload::{Workload, readings},
+    workload::{Workload, readings, settled_time},
 };
 use anyhow::Result;
 use jvmprobe_tests::{Tracer, setup};
@@ -17,13 +17,13 @@ pub fn run() -> Result<()> {
     println!("|---|--:|--:|--:|--:|--:|");
     for (pattern, budget) in [("org.h2.*", "5%"), ("*", "5%"), ("org.h2.*", "off")] {
         let mut jvm = Workload::H2.start(&jdk, &[])?;
-        let before = Workload::H2.settled_time(&mut jvm)?;
+        let before = settled_time(&mut jvm)?;
         let tracer = Tracer::attach(jvm.pid(), &["--trace", pattern, "--budget", budget])?;
         jvm.catch_up();
         let times = readings(&mut jvm, SECONDS)?;
         let report = tracer.stop()?;
         // The JIT's second attempt may be better or worse than its first, so both count.
-        let untraced = (before + Workload::H2.settled_time(&mut jvm)?) / 2.0;
+        let untraced = (before + settled_time(&mut jvm)?) / 2.0;
         let settled = 100.0 * untraced / median(&times[SECONDS - 10..]);
         let lost = 100.0 - 100.0 * times.iter().map(|time| untraced / time).sum::<f64>() / SECONDS as f64;
         let exact = report.traced().filter(|method| method["partial"] == false).count();

@@ -1,6 +1,7 @@
 //! Runs jvmprobe and its peers on the same work, in turns, and prints ratios of medians as Markdown.
 
 mod budget;
+mod compare;
 mod peers;
 mod sampling;
 mod start_up;
@@ -11,8 +12,18 @@ pub mod workload;
 use anyhow::Result;
 use jvmprobe_tests::setup;
 use peers::Tool;
-use std::{collections::BTreeMap, env, path::PathBuf};
+use std::{env, path::PathBuf};
 use workload::Workload;
+
+/// Runs as users make them, on one handler and under the default budget.
+const EVERYDAY: [&[&str]; 6] = [
+    &[],
+    &["--alloc"],
+    &["--trace", "Sql::transaction"],
+    &["--trace", "Sql::transaction", "--slow", "50ms"],
+    &["--trace", "Sql::transaction", "--latency"],
+    &["--trace", "Sql::transaction", "--objects"],
+];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -22,6 +33,12 @@ pub struct Options {
     /// How often each tool takes its turn
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
+    /// The JDK versions on which whole programs are traced
+    #[arg(long, value_delimiter = ',', default_values_t = [17, 25])]
+    jdk: Vec<u32>,
+    /// The sizes of their work
+    #[arg(long, value_delimiter = ',', default_values_t = [1, 10], value_parser = clap::value_parser!(u32).range(1..))]
+    size: Vec<u32>,
     /// How long each recording, `top` and `serve` runs in the watching part
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u64).range(1..=1440))]
     minutes: u64,
@@ -38,7 +55,10 @@ enum Part {
     Calls,
     H2,
     Javac,
+    Tomcat,
     Clojure,
+    Timing,
+    Options,
     Usdt,
     StartUp,
     Rendering,
@@ -64,38 +84,30 @@ pub fn run(options: &Options) -> Result<()> {
     if wants(Part::Budget) {
         budget::run()?;
     }
-    let peers: Vec<_> =
-        [Tool::Jfr].into_iter().chain(options.async_profiler.clone().map(Tool::AsyncProfiler)).collect();
-    let timing: &[&[&str]] = &[&[], &["--slow", "50ms"], &["--latency"]];
-    for (part, workload, ours) in [
-        (Part::Calls, Workload::Calls, timing),
-        (Part::H2, Workload::H2, &timing[..1]),
-        (Part::Javac, Workload::Javac, &timing[..1]),
-        (Part::Clojure, Workload::Clojure, &timing[..1]),
+    for (part, workload) in [
+        (Part::Calls, Workload::Calls),
+        (Part::H2, Workload::H2),
+        (Part::Javac, Workload::Javac),
+        (Part::Tomcat, Workload::Tomcat),
+        (Part::Clojure, Workload::Clojure),
     ] {
         if wants(part) {
-            let ours = ours.iter().map(|options| Tool::Weave(options));
-            let tools: Vec<_> = [Tool::Untraced].into_iter().chain(peers.clone()).chain(ours).collect();
-            let times = compare(workload, 25, &tools, options.rounds)?;
-            let added: Vec<_> =
-                tools.iter().zip(&times).skip(1).map(|(tool, time)| (tool, time - times[0])).collect();
-            let (theirs, ours) = added.split_at(peers.len());
-            for ((our_tool, our_time), (peer, their_time)) in
-                ours.iter().flat_map(|ours| theirs.iter().map(move |theirs| (ours, theirs)))
-            {
-                println!("{our_tool} adds {:.1}x less time than {peer}.", their_time / our_time);
-            }
+            compare::with_peers(workload, options)?;
         }
+    }
+    if wants(Part::Timing) {
+        let ours = [&["--slow", "50ms"][..], &["--latency"], &["--objects"]].map(Tool::Weave);
+        let peers = [Tool::Jfr].into_iter().chain(options.async_profiler.clone().map(Tool::AsyncProfiler));
+        compare::in_rows(Workload::Calls, 25, &peers.chain(ours).collect::<Vec<_>>(), 2, options.rounds)?;
+    }
+    if wants(Part::Options) {
+        let tools: Vec<_> = [Tool::Untraced].into_iter().chain(EVERYDAY.map(Tool::Jvmprobe)).collect();
+        compare::in_rows(Workload::H2, 25, &tools, 1, options.rounds)?;
     }
     if wants(Part::Usdt) {
         setup::package("bpftrace", "/usr/bin/bpftrace")?;
-        let tools = [Tool::ProbesOn, Tool::EmptyProbes, Tool::Usdt, Tool::Bpftrace];
-        let times = compare(Workload::Calls, 17, &tools, options.rounds)?;
-        println!(
-            "jvmprobe takes {:.2}x the time of empty probes, and bpftrace {:.2}x.",
-            times[2] / times[1],
-            times[3] / times[1]
-        );
+        let tools = [Tool::EmptyProbes, Tool::ProbesOn, Tool::Usdt, Tool::Bpftrace];
+        compare::in_rows(Workload::Calls, 17, &tools, 1, options.rounds)?;
     }
     if wants(Part::StartUp) {
         start_up::run(options.rounds)?;
@@ -107,29 +119,6 @@ pub fn run(options: &Options) -> Result<()> {
         views::watching(options.minutes)?;
     }
     Ok(())
-}
-
-/// Prints a table, and returns each tool's median time.
-fn compare(workload: Workload, version: u32, tools: &[Tool], rounds: u32) -> Result<Vec<f64>> {
-    let jdk = setup::jdk(version)?;
-    let mut times = BTreeMap::<usize, Vec<f64>>::new();
-    for round in 1..=rounds {
-        for (index, tool) in tools.iter().enumerate() {
-            let time = tool.measure(workload, &jdk)?;
-            eprintln!("{workload}, round {round}: {tool}: {time:.1} ns");
-            times.entry(index).or_default().push(time);
-        }
-    }
-    println!(
-        "\n| {workload}, JDK {version} | ns per {} | Range | Slowdown |\n|---|--:|--:|--:|",
-        workload.unit()
-    );
-    let medians: Vec<_> = times.values().map(|times| median(times)).collect();
-    for ((tool, times), time) in tools.iter().zip(times.values()).zip(&medians) {
-        println!("| {tool} | {} | {} | {:.1}x |", figure(*time), range(times), time / medians[0]);
-    }
-    println!();
-    Ok(medians)
 }
 
 pub fn median(values: &[f64]) -> f64 {

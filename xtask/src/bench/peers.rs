@@ -1,19 +1,17 @@
 //! Each way of seeing every call.
 
-use super::workload::Workload;
+use super::workload::{Workload, settled};
 use anyhow::{Result, ensure};
 use jvmprobe_tests::{Jdk, Running, Tracer};
-use std::{
-    fmt,
-    path::PathBuf,
-    process::{Command, Stdio},
-};
+use std::{fmt, path::PathBuf, process::Command};
 
 #[derive(Clone)]
 pub enum Tool {
     Untraced,
-    /// With these further options.
+    /// `--trace` on all of the program, with these further options.
     Weave(&'static [&'static str]),
+    /// With exactly these options.
+    Jvmprobe(&'static [&'static str]),
     Jfr,
     AsyncProfiler(PathBuf),
     ProbesOn,
@@ -29,6 +27,8 @@ impl fmt::Display for Tool {
             Self::Weave(options) => {
                 return write!(formatter, "jvmprobe `{}`", [&["--trace"], *options].concat().join(" "));
             }
+            Self::Jvmprobe([]) => "jvmprobe",
+            Self::Jvmprobe(options) => return write!(formatter, "`{}`", options.join(" ")),
             Self::Jfr => "JFR method timing",
             Self::AsyncProfiler(_) => "async-profiler `trace`",
             Self::ProbesOn => "`-XX:+DTraceMethodProbes` alone",
@@ -43,10 +43,11 @@ const EMPTY_SCRIPT: &str = "usdt:LIBJVM:hotspot:method__entry {} usdt:LIBJVM:hot
 const CALL_GRAPH_SCRIPT: &str = include_str!("call_graph.bt");
 
 impl Tool {
-    /// Nanoseconds per unit of work, in a new JVM. It is killed at the end, and its tracer with it.
-    pub fn measure(&self, workload: Workload, jdk: &Jdk) -> Result<f64> {
-        let flags = match self {
-            Self::Untraced | Self::Weave(_) => vec![],
+    /// Readings for each of the first `stages` numbers of threads, in a new JVM. It is killed at the end, and its
+    /// tracer with it.
+    pub fn measure(&self, workload: Workload, jdk: &Jdk, size: u32, stages: usize) -> Result<Vec<Vec<f64>>> {
+        let mut flags = match self {
+            Self::Untraced | Self::Weave(_) | Self::Jvmprobe(_) => vec![],
             Self::Jfr => {
                 vec![format!("-XX:StartFlightRecording:method-timing={}", jfr_filter(workload, jdk)?)]
             }
@@ -64,6 +65,7 @@ impl Tool {
             }
             _ => vec!["-XX:+DTraceMethodProbes".into()],
         };
+        flags.push(format!("-Dsize={size}"));
         let mut jvm = workload.start(jdk, &flags)?;
         let _tracer = match self {
             Self::Weave(options) => Some(
@@ -73,12 +75,22 @@ impl Tool {
                 )?
                 .0,
             ),
+            Self::Jvmprobe(options) => {
+                Some(Tracer::attach(jvm.pid(), &[*options, &["--budget", "5%"]].concat())?.0)
+            }
             Self::Usdt => Some(Tracer::attach(jvm.pid(), &[])?.0),
             Self::EmptyProbes => Some(bpftrace(EMPTY_SCRIPT, jdk, &jvm)?),
             Self::Bpftrace => Some(bpftrace(CALL_GRAPH_SCRIPT, jdk, &jvm)?),
             _ => None,
         };
-        workload.settled_time(&mut jvm)
+        let stage = |stage| {
+            if stage > 0 {
+                jvm.send_line()?;
+                jvm.wait_for("threads=")?;
+            }
+            settled(&mut jvm)
+        };
+        (0..stages).map(stage).collect()
     }
 }
 
@@ -98,9 +110,9 @@ fn bpftrace(script: &str, jdk: &Jdk, jvm: &Running) -> Result<Running> {
 
 /// The matching classes that the workload loads.
 fn loaded_classes(workload: Workload, jdk: &Jdk) -> Result<Vec<String>> {
-    let log =
-        workload.command(jdk, &["-Xlog:class+load".into()], 1).stderr(Stdio::inherit()).output()?.stdout;
-    let log = String::from_utf8(log)?;
+    let mut jvm = Running::spawn(&mut workload.command(jdk, &["-Xlog:class+load".into()], 1))?;
+    jvm.finish()?;
+    let log = jvm.text();
     let names = log.lines().filter_map(|line| line.split("] ").nth(1)?.split(' ').next());
     let classes: Vec<_> = names
         .filter(|name| name.starts_with(workload.patterns()[0].trim_end_matches('*')) && !name.contains("$$"))

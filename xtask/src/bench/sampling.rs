@@ -3,7 +3,7 @@
 use super::{
     figure, median,
     start_up::memory,
-    workload::{CLOJURE_JAR, Workload, readings},
+    workload::{Workload, readings, settled},
 };
 use anyhow::{Context, Result};
 use jvmprobe_tests::{Jvm, Report, Running, Tracer, setup};
@@ -20,7 +20,6 @@ const DEFAULT_RATE: f64 = 100.0;
 const BPF_STATISTICS: &str = "/proc/sys/kernel/bpf_stats_enabled";
 
 pub fn run(async_profiler: Option<&Path>) -> Result<()> {
-    setup::package("clojure", CLOJURE_JAR)?;
     let jdk = setup::jdk(17)?;
     let tick_ns = tick_ns(&Jvm::start(jdk.java().arg("Times"))?.0)?;
     println!("\nA timer interrupt costs {:.1} us.", tick_ns / 1e3);
@@ -31,7 +30,7 @@ pub fn run(async_profiler: Option<&Path>) -> Result<()> {
     for workload in [Workload::H2, Workload::Javac, Workload::Clojure] {
         let flags = ["-XX:+UnlockDiagnosticVMOptions", "-XX:+DebugNonSafepoints"].map(String::from);
         let mut jvm = workload.start(&jdk, &flags)?;
-        readings(&mut jvm, workload.warm_up())?;
+        settled(&mut jvm)?;
 
         let start = |_| {
             let started = Instant::now();

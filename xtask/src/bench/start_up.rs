@@ -2,7 +2,7 @@
 
 use super::{
     figure, median, range,
-    workload::{Workload, readings},
+    workload::{Workload, readings, settled_time},
 };
 use anyhow::{Context, Result};
 use jvmprobe_tests::{Tracer, setup};
@@ -17,14 +17,14 @@ pub fn run(rounds: u32) -> Result<()> {
         let (mut seconds, mut megabytes, mut speeds) = (Vec::new(), Vec::new(), Vec::new());
         for _ in 0..rounds {
             let mut jvm = Workload::H2.start(&jdk, &[])?;
-            let before = Workload::H2.settled_time(&mut jvm)?;
+            let before = settled_time(&mut jvm)?;
             let started = Instant::now();
             let tracer = Tracer::attach(jvm.pid(), &["--trace", "org.h2.*"])?;
             seconds.push(started.elapsed().as_secs_f64());
             readings(&mut jvm, 10)?;
             megabytes.push(memory(tracer.0.pid())? / 1e6);
             tracer.stop()?;
-            speeds.push(before / Workload::H2.settled_time(&mut jvm)?);
+            speeds.push(before / settled_time(&mut jvm)?);
         }
         let [seconds, megabytes, speeds] =
             [seconds, megabytes, speeds].map(|all| format!("{} ({})", figure(median(&all)), range(&all)));
