@@ -1,6 +1,6 @@
 //! Passes JVMTI's samples of allocations on to the kernel, which walks their stacks.
 
-use crate::{jvmti::jvmti, lock};
+use crate::{jvmti::jvmti, landmark::landmark, lock};
 use anyhow::Result;
 use jni::objects::JClass;
 use probe_common::heap::Span;
@@ -13,11 +13,7 @@ const MAX_CLASSES: usize = 100_000;
 /// The loader reads a name a moment later, and until the run ends. `None` between runs.
 static NAMES: Mutex<Option<BTreeSet<String>>> = Mutex::new(None);
 
-/// The kernel probes this function's first instruction, and can emulate a `nop` without single-stepping.
-#[unsafe(naked)]
-extern "C" fn sampled_allocation(class: Span, size: u64, bytes: u64) {
-    std::arch::naked_asm!("nop", "ret")
-}
+landmark!(fn sampled_allocation(class: Span, size: u64, bytes: u64));
 
 /// Returns the address to probe. Fails if another agent has the sampler.
 pub fn begin() -> Result<u64> {

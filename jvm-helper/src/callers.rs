@@ -3,7 +3,7 @@
 //! Outside all traced methods, a thread stands at its tree's *gate*, which has no links, so each call takes
 //! the slow path. A method that is called too often gets a link, until the gates are next closed.
 
-use crate::{lock, memory};
+use crate::{landmark::landmark, lock, memory};
 use probe_common::{
     mapped::Trees,
     tree::{Arena, Key, NodeId, bucket, kind},
@@ -26,11 +26,7 @@ static WALKS: AtomicU64 = AtomicU64::new(0);
 /// The gates that have links.
 static OPEN: Mutex<Vec<NodeId>> = Mutex::new(Vec::new());
 
-/// The kernel probes this function's first instruction, and can emulate a `nop` without single-stepping.
-#[unsafe(naked)]
-extern "C" fn outermost_call(key: Key) {
-    std::arch::naked_asm!("nop", "ret")
-}
+landmark!(fn outermost_call(key: Key));
 
 /// Returns the address to probe.
 pub fn begin() -> u64 {

@@ -31,7 +31,7 @@ pub unsafe extern "system" fn miss(env: *mut JNIEnv, _: jclass, thread: jobject,
                 threads::register(env, &trees, &thread, id)
             })
         };
-        let Some((index, slot)) = threads::find(&trees, id).or_else(register) else {
+        let Some((index, slot)) = threads::find(&trees, id).or_else(|| register().flatten()) else {
             trees.header()?.homeless_calls.fetch_add((key > 0).into(), Relaxed);
             return None;
         };

@@ -15,7 +15,7 @@ use std::{
     collections::BTreeSet,
     sync::{
         Mutex,
-        atomic::{AtomicI64, Ordering::SeqCst},
+        atomic::{AtomicI64, AtomicUsize, Ordering::SeqCst},
     },
     time::Duration,
 };
@@ -33,9 +33,11 @@ struct Interception {
 }
 
 static INTERCEPTION: Mutex<Option<Interception>> = Mutex::new(None);
+static CLASSES_PER_PAUSE: AtomicUsize = AtomicUsize::new(usize::MAX);
 static LOADERS: AtomicI64 = AtomicI64::new(0);
 
-pub fn intercept(probe: String, prefixes: Vec<String>) -> Result<()> {
+pub fn intercept(probe: String, prefixes: Vec<String>, classes_per_pause: usize) -> Result<()> {
+    CLASSES_PER_PAUSE.store(classes_per_pause.max(1), SeqCst);
     let prefixes = prefixes.iter().map(|prefix| prefix.replace('.', "/")).collect();
     *lock(&INTERCEPTION) =
         Some(Interception { prefixes, woven: BTreeSet::new(), probe, seeing: BTreeSet::new() });
@@ -152,17 +154,18 @@ pub fn retransform(env: &mut Env<'_>, names: &BTreeSet<String>) -> Result<Vec<(C
 fn retransform_all<'a>(env: &Env<'a>, names: &BTreeSet<String>) -> Result<Vec<(JClass<'a>, anyhow::Error)>> {
     let jvmti = jvmti()?;
     // One bad class fails its whole batch, which is then halved. Those that cannot be linked are the usual
-    // cause, so unlinked ones go apart and first: all that is running then changes at one safepoint.
+    // cause, so unlinked ones go apart.
     let (linked, unlinked) = named(env, names)?.into_iter().partition(|class| jvmti.is_linked(class));
     let (mut batches, mut refused): (Vec<Vec<_>>, _) = (vec![linked, unlinked], Vec::new());
     while let Some(mut batch) = batches.pop() {
-        match if batch.is_empty() { Ok(()) } else { jvmti.retransform(&batch) } {
-            Ok(()) => {}
-            Err(error) if batch.len() == 1 => refused.push((batch.remove(0), error)),
-            Err(_) => {
+        let may_try = (1..=CLASSES_PER_PAUSE.load(SeqCst)).contains(&batch.len());
+        match may_try.then(|| jvmti.retransform(&batch)) {
+            Some(Err(error)) if batch.len() == 1 => refused.push((batch.remove(0), error)),
+            None | Some(Err(_)) if batch.len() > 1 => {
                 let half = batch.split_off(batch.len() / 2);
                 batches.extend([batch, half]);
             }
+            _ => {}
         }
     }
     Ok(refused)

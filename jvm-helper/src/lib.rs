@@ -7,6 +7,7 @@ mod calls;
 mod classes;
 mod constructors;
 mod jvmti;
+mod landmark;
 mod latency;
 mod memory;
 mod objects;

@@ -114,6 +114,10 @@ pub fn trees() -> Option<Trees<'static>> {
     })
 }
 
+pub fn is_counting() -> bool {
+    trees().as_ref().and_then(Arena::header).is_some_and(|header| header.live.get() != 0)
+}
+
 pub fn map(capacity: u32, extras: Extras, maps: &[OwnedFd]) -> Result<Layout> {
     let [nodes, details, slots, histograms] = maps else { bail!("expected four maps") };
     ensure!(capacity <= MAX_CAPACITY, "too many nodes");
@@ -143,7 +147,6 @@ pub fn map(capacity: u32, extras: Extras, maps: &[OwnedFd]) -> Result<Layout> {
     crate::latency::begin(extras.latency);
     crate::objects::begin(extras.objects)?;
     CAPACITY.store(capacity, SeqCst);
-    trees().as_ref().and_then(Arena::header).context("too few nodes")?.live.set(1);
     let outermost_call = crate::callers::begin();
     Ok(Layout {
         nodes: base as u64,

@@ -88,7 +88,7 @@ pub unsafe extern "system" fn received(env: *mut JNIEnv, _: jclass, token: Token
             let object = JObject::from_raw(env, object);
             if let Some(objects) = &mut *lock(&OBJECTS) {
                 let is_counted = count(objects, env, token, key, &object).is_some();
-                objects.new.lost += u64::from(!is_counted && key != 0 && memory::trees().is_some());
+                objects.new.lost += u64::from(!is_counted && key != 0 && memory::is_counting());
             }
             Ok(())
         });

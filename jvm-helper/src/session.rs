@@ -182,10 +182,10 @@ impl Session {
             Command::Map { capacity, extras } => self.reply(memory::map(capacity, extras, &descriptors)),
             Command::SampleAllocations => self.reply(allocations::begin()),
             Command::ObjectCalls => self.reply(objects::report()),
-            Command::Install { name, class, prefixes } => self.reply(
+            Command::Install { name, class, prefixes, classes_per_pause } => self.reply(
                 probe::install(env, &name, &class)
                     .and_then(|()| threads::follow(env))
-                    .and_then(|()| classes::intercept(name, prefixes)),
+                    .and_then(|()| classes::intercept(name, prefixes, classes_per_pause)),
             ),
             Command::ListClasses => self.reply(classes::list(env)),
             Command::Describe { names } => self.reply(classes::describe(env, names)),

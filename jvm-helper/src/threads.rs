@@ -3,9 +3,10 @@
 use crate::{
     callers,
     jvmti::{Event, jvmti},
+    landmark::landmark,
     lock, memory,
 };
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use jni::{
     Env,
     ids::JFieldID,
@@ -39,11 +40,7 @@ fn tid() -> u32 {
     TID.with(|tid| *tid)
 }
 
-/// The kernel probes this function's first instruction, and can emulate a `nop` without single-stepping.
-#[unsafe(naked)]
-pub extern "C" fn mount(is_leaving: u64) {
-    std::arch::naked_asm!("nop", "ret")
-}
+landmark!(pub fn mount(is_leaving: u64));
 
 /// Starts keeping slots up to date.
 pub fn follow(env: &mut Env<'_>) -> Result<()> {
@@ -91,22 +88,21 @@ fn carrier_or_claim(trees: &Trees<'static>) -> Option<&'static Slot> {
     carrier(trees).or_else(|| claim(trees, slots::os_thread(tid())).map(|(_, slot)| slot))
 }
 
-/// `id` is 0 while a thread that attaches through JNI is still constructing itself.
+/// `id` is 0 while a thread that attaches through JNI is still constructing itself. `None` if there is no room.
 pub fn register(
     env: &mut Env<'_>,
     trees: &Trees<'static>,
     thread: &JObject<'_>,
     id: i64,
-) -> Result<(u32, &'static Slot)> {
-    ensure!(id > 0, "the thread has no id yet");
+) -> Result<Option<(u32, &'static Slot)>> {
     let is_virtual = VIRTUAL_THREAD.get().map_or(Ok(false), |class| env.is_instance_of(thread, class))?;
-    let (index, slot) = claim(trees, id).context("no free slot")?;
+    let Some((index, slot)) = claim(trees, id.max(0)) else { return Ok(None) };
 
     let mut retired = lock(&RETIRED[usize::from(is_virtual)]);
     let spare = retired.last().copied().unwrap_or(NodeId::NONE);
     let Some(root) = trees.plant(if is_virtual { 0 } else { tid() }, spare) else {
         release(slot);
-        anyhow::bail!("no free node");
+        return Ok(None);
     };
     retired.pop_if(|&mut spare| spare == root);
     slot.root.set(root);
@@ -120,7 +116,7 @@ pub fn register(
             mount(0);
         }
     }
-    Ok((index, slot))
+    Ok(Some((index, slot)))
 }
 
 fn release(slot: &Slot) {

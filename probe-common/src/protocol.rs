@@ -43,7 +43,7 @@ pub enum Command {
     /// Answered with an [`ObjectCalls`].
     ObjectCalls,
     /// Defines the probe class, and starts sending classes that have one of these prefixes.
-    Install { name: String, class: Vec<u8>, prefixes: Vec<String> },
+    Install { name: String, class: Vec<u8>, prefixes: Vec<String>, classes_per_pause: usize },
     /// Answered with a `Vec<ClassId>`.
     ListClasses,
     /// Answered with a `Vec<Class>`.

@@ -1,6 +1,6 @@
 //! Calling-context trees: one node for each distinct path of calls, one tree for each thread.
 //!
-//! Nodes come from a fixed arena. Once that is three quarters full, a call on a new path is counted
+//! Nodes come from a fixed arena. Once paths have taken their share of it, a call on a new path is counted
 //! in a *flat* node, of which a tree has one for each pair of caller and callee. Counts and edges thus
 //! stay exact, and only the middle of the path is forgotten.
 
@@ -136,9 +136,15 @@ pub trait Arena {
         allocated.saturating_add(NodeId::FIRST_INDEX).min(self.capacity())
     }
 
+    /// The rest is for flat nodes. A large arena is for many threads, each of which needs its own.
+    #[inline(always)]
+    fn room_for_contexts(&self) -> u32 {
+        (self.capacity() / 4 * 3).min(MAX_CAPACITY / 2)
+    }
+
     #[inline(always)]
     fn has_room_for_contexts(&self) -> bool {
-        self.used() < self.capacity() / 4 * 3
+        self.used() < self.room_for_contexts()
     }
 
     #[inline(always)]
@@ -149,7 +155,7 @@ pub trait Arena {
     /// A root for `thread`: a new one, or `retired` if space is short or the thread has no id of its own.
     #[inline(always)]
     fn plant(&self, thread: u32, retired: NodeId) -> Option<NodeId> {
-        if retired != NodeId::NONE && (thread == 0 || self.used() > self.capacity() / 2) {
+        if retired != NodeId::NONE && (thread == 0 || self.used() > self.room_for_contexts() / 3 * 2) {
             self.detail(retired)?.owner.set(0);
             return Some(retired);
         }

@@ -62,8 +62,8 @@ fn draw(Budget(meter, whole, budget): Budget, size: u64, now: u64) -> (u32, bool
 #[inline(never)]
 pub fn leave(run: Run, thread: &mut Thread, is_asleep: bool, now: u64) -> bool {
     let (current, is_timed) = (Current::get(), slow::is_in_call(thread));
-    let (system_call, address) =
-        (volatile(&current.registers().orig_rax), volatile(&current.registers().rdi));
+    let registers = current.registers();
+    let (system_call, address) = (volatile(&registers.orig_rax), volatile(&registers.rdi));
     let in_safepoints_ns = safepoints::clock(run, now);
     if core::mem::replace(&mut thread.sleep.in_safepoints_ns, in_safepoints_ns) != in_safepoints_ns {
         // A collection may have put another object in the blocker's place.
@@ -73,8 +73,8 @@ pub fn leave(run: Run, thread: &mut Thread, is_asleep: bool, now: u64) -> bool {
     let mut found = state::OTHER;
     thread.sleep.futex = if system_call == FUTEX { address } else { 0 };
     // On its way out of a wait, a thread may sleep once more, for a mutex of HotSpot's own.
-    let is_mutex = volatile(&current.registers().rsi) as u8 == WAIT_PRIVATE
-        && volatile(&current.registers().rdx) as u32 == CONTENDED;
+    let is_mutex =
+        volatile(&registers.rsi) as u8 == WAIT_PRIVATE && volatile(&registers.rdx) as u32 == CONTENDED;
     if was_open || (is_asleep && system_call == FUTEX && !is_mutex) {
         found = if system_call == FUTEX && address.abs_diff(thread.sleep.parker) < CONDITION_BYTES {
             same_blocker(thread)

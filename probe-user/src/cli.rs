@@ -219,9 +219,9 @@ pub struct Tracing {
     #[arg(long, value_name = "HZ", value_parser = value_parser!(u32).range(1..=10_000))]
     pub rate: Option<u32>,
 
-    /// Room for distinct call paths, at 96 bytes each
-    #[arg(long, value_name = "N", default_value_t = 1 << 19, value_parser = value_parser!(u32).range(16..=i64::from(MAX_CAPACITY)))]
-    pub max_contexts: u32,
+    /// Room for distinct call paths, at 96 bytes each [default: 524288; up to 2097152 for a wide pattern and many threads]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(16..=i64::from(MAX_CAPACITY)))]
+    pub max_contexts: Option<u32>,
 }
 
 impl Tracing {

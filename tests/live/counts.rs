@@ -13,6 +13,8 @@ cases! {
     probes_repair_what_c1_drops on WITH_PROBES,
     constructors_and_overflow on ALL,
     edges_outlast_the_room_for_paths on OLD_AND_NEW,
+    a_large_pool_has_room on ONE,
+    counting_starts_at_one_moment on IN_BATCHES,
     counted_plus_lost_is_the_total on ONE,
     one_class_in_unloaded_loaders on ALL,
     untraced_callers_and_callees on ALL,
@@ -208,6 +210,24 @@ fn edges_outlast_the_room_for_paths(jdk: &Jdk) -> Result<()> {
     let woven = launch(&["--trace", "Counts*", "--max-contexts", "400"], &counts(jdk, &[], HOT))?;
     assert_counts(&woven, HOT);
     assert!(woven.lost("calls_without_path") > 4000 && woven.lost("uncounted_calls") == 0, "{}", woven.text);
+    Ok(())
+}
+
+fn a_large_pool_has_room(jdk: &Jdk) -> Result<()> {
+    let mut jvm = Jvm::start(jdk.java().arg("Crowd"))?;
+    let report = jvm.trace(&["--trace", "Crowd*"])?;
+    assert_eq!([report.number("Crowd.left", "calls"), report.lost("calls_without_path")], [100 * 2047, 0]);
+    jvm.finish().map(drop)
+}
+
+fn counting_starts_at_one_moment(jdk: &Jdk) -> Result<()> {
+    let mut jvm = Running::spawn(jdk.java().args(["Sql", "600"]))?;
+    jvm.next_line()?;
+    let report =
+        Tracer::attach(jvm.pid(), &["--trace", "Sql,org.h2.jdbc,org.h2.command", "-d", "1s"])?.finish()?;
+    let calls = ["Sql.transaction", "org.h2.jdbc.JdbcResultSet.next", "org.h2.command.Command.executeQuery"]
+        .map(|method| report.number(method, "calls"));
+    assert!(calls[0] > 0 && calls.iter().all(|other| other.abs_diff(calls[0]) <= 1), "{calls:?}");
     Ok(())
 }
 

@@ -31,6 +31,8 @@ const ONE: &[u32] = &[17];
 const OLD_AND_NEW: &[u32] = &[8, 25];
 /// These are certain to have USDT probes.
 const WITH_PROBES: &[u32] = &[8, 17];
+/// This one weaves a few classes at a time, and runs H2.
+const IN_BATCHES: &[u32] = &[11];
 const WITH_VIRTUAL_THREADS: &[u32] = &[21, 25];
 
 macro_rules! cases {

@@ -78,6 +78,11 @@ pub fn scout(target: &Target, request: &Request) -> Result<FxHashSet<MethodName>
     Ok(if hot.len() >= DENSE_METHODS { hot } else { FxHashSet::default() })
 }
 
+/// The part of `cpu_ns` that `some` of `all` samples stand for.
+fn sampled_ns(cpu_ns: u64, some: u64, all: u64) -> f64 {
+    cpu_ns as f64 * some as f64 / all.max(1) as f64
+}
+
 fn may_drop(selection: &Selection, method: &str) -> bool {
     selection.selects(method) && !selection.names(method)
 }
@@ -109,7 +114,7 @@ impl Capture<'_> {
         let in_probes: u64 =
             figures.samples.iter().filter(|(spot, _)| spot.probe.is_some()).map(|(_, count)| count).sum();
         figures.unsampled_probes_ns +=
-            (HIDDEN_COST * cpu_ns as f64 * in_probes as f64 / figures.walks.samples.max(1) as f64) as u64;
+            (HIDDEN_COST * sampled_ns(cpu_ns, in_probes, figures.walks.samples)) as u64;
         let Some(budget) = &mut self.budget else { return };
 
         let window = &mut budget.window;
@@ -122,8 +127,7 @@ impl Capture<'_> {
         }
         let most_ns =
             if self.plan.request.latency || self.plan.request.objects { CALLING_NS } else { COUNTING_NS };
-        let seen_ns = (1.0 + HIDDEN_COST) * window.cpu_ns as f64 * window.in_probes as f64
-            / window.samples.max(1) as f64;
+        let seen_ns = (1.0 + HIDDEN_COST) * sampled_ns(window.cpu_ns, window.in_probes, window.samples);
         let cost_ns = seen_ns.min(most_ns * window.calls.values().map(|&calls| calls as f64).sum::<f64>());
         let share = cost_ns / window.cpu_ns.max(window.ns).max(1) as f64;
 

@@ -63,13 +63,12 @@ pub struct Kernel {
 }
 
 /// Those of the maps that a run needs more than one entry of.
-fn map_sizes(plan: &Plan, cpus: u32) -> Vec<(&'static str, u32)> {
+fn map_sizes(plan: &Plan, cpus: u32, contexts: u32) -> Vec<(&'static str, u32)> {
     // Room for the stacks of each CPU between two polls, or for the names of a start-up.
     const BYTES_PER_HERTZ: u32 = 4096;
     let least = if plan.source == Source::Usdt { 8 << 20 } else { 4 << 20 };
     let ring = cpus.saturating_mul(plan.rate * BYTES_PER_HERTZ).clamp(least, 16 << 20).next_power_of_two();
     let mut sizes = vec![("RECORDS", ring), ("STACKS", cpus * WALKERS * STACK_SLOTS)];
-    let contexts = plan.request.max_contexts;
     let trees = [("NODES", contexts), ("DETAILS", contexts), ("CUT_TIMES", MAX_CUT_TIMES)];
     match plan.source {
         Source::Sample => {}
@@ -99,8 +98,9 @@ impl Kernel {
     pub fn attach(target: &Target, jvm: &Jvm, plan: &Plan) -> Result<Self> {
         let namespace = target.namespace()?;
         let is_verbose = log::log_enabled!(log::Level::Debug);
+        let threads_now = target.status()?.threads as u32;
         // Room for growth, without the memory for the most in every run.
-        let threads = (2 * target.status()?.threads as u32).next_power_of_two().clamp(SLOTS / 2, SLOTS);
+        let threads = (2 * threads_now).next_power_of_two().clamp(SLOTS / 2, SLOTS);
         let config = Config {
             thread_mask: (threads - 1).into(),
             namespace_device: namespace.device,
@@ -108,7 +108,7 @@ impl Kernel {
             inner_pid: namespace.inner_pid,
             weaving: (plan.source == Source::Weave).into(),
             probing: (plan.source == Source::Usdt).into(),
-            node_capacity: plan.request.max_contexts,
+            node_capacity: plan.contexts(threads_now),
             verbose: is_verbose.into(),
             only_entry_site: only_site(plan, Event::MethodEntry),
             only_return_site: only_site(plan, Event::MethodReturn),
@@ -120,7 +120,8 @@ impl Kernel {
         let mut loader = EbpfLoader::new();
         loader.btf(None).override_global("CONFIG", config.as_bytes(), true);
         loader.map_max_entries("OWNERS", threads).map_max_entries("THREADS", threads);
-        for (name, size) in map_sizes(plan, aya::util::nr_cpus().map_err(|(_, error)| error)? as u32) {
+        let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)? as u32;
+        for (name, size) in map_sizes(plan, cpus, config.node_capacity) {
             loader.map_max_entries(name, size);
         }
         let mut programs = Programs::new(loader.load(OBJECT).map_err(unfit)?)?;

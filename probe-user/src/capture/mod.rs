@@ -42,6 +42,7 @@ use nodes::Nodes;
 use probe_common::{
     events::Event,
     protocol::{Command, Extras, Purpose},
+    tree::Arena,
 };
 use rustix::time::{ClockId, clock_gettime};
 use slow::Moments;
@@ -223,7 +224,7 @@ impl<'a> Capture<'a> {
         self.prepare_walker()?;
         self.jvm.discard_warning().inspect(|warning| crate::say(warning));
         if let (Some(weave), Some(helper)) = (&mut self.weave, &self.helper) {
-            weave.start(self.target, &self.jvm, &mut self.kernel, helper, self.run.jvm.was_started)?;
+            weave.start(self.target, &self.jvm, plan, &mut self.kernel, helper, self.run.jvm.was_started)?;
         }
         self.start_allocations()?;
         self.begin();
@@ -269,6 +270,8 @@ impl<'a> Capture<'a> {
         self.started_ns = clock_ns(ClockId::Monotonic);
         self.kernel.control().started_ns.set(self.started_ns);
         self.kernel.control().running.set(1);
+        // Classes are woven at different moments, and all must start counting at the same one.
+        self.kernel.header().inspect(|header| header.live.set(1));
     }
 
     /// Lets a starting JVM go on.

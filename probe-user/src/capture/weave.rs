@@ -8,7 +8,7 @@ use super::{
 use crate::{
     hotspot::Jvm,
     model::Run,
-    plan::{Pattern, Selection},
+    plan::{Pattern, Plan, Selection},
     rewrite::probe_class,
     target::Target,
 };
@@ -51,6 +51,7 @@ impl Weave {
         &mut self,
         target: &Target,
         jvm: &Jvm,
+        plan: &Plan,
         kernel: &mut Kernel,
         helper: &Helper,
         is_starting: bool,
@@ -60,13 +61,19 @@ impl Weave {
             &kernel.tree_maps(),
         )?;
         kernel.probe_helper(target, Event::OutermostCall, layout.outermost_call)?;
-        if kernel.passengers.len() > 1 {
+        if plan.request.slow.is_some() {
             kernel.probe_helper(target, Event::Mount, layout.mount)?;
         }
         let probe = probe_class::generate(layout, &jvm.internals())?;
         self.weaver().use_probe_class(&probe.name);
         let prefixes = self.selection.class_prefixes();
-        helper.call::<()>(&Command::Install { name: probe.name, class: probe.bytes, prefixes })?;
+        let classes_per_pause = jvm.classes_per_pause();
+        helper.call::<()>(&Command::Install {
+            name: probe.name,
+            class: probe.bytes,
+            prefixes,
+            classes_per_pause,
+        })?;
 
         let loaded: Vec<ClassId> = helper.call(&Command::ListClasses)?;
         let methods = self.retransform(helper, loaded.iter())?;

@@ -105,7 +105,11 @@ impl Jvm {
     }
 
     fn has_modules(&self) -> bool {
-        self.library.exports("JVM_DefineModule").is_ok_and(|found| !found.is_empty())
+        self.exports("JVM_DefineModule")
+    }
+
+    fn exports(&self, function: &str) -> bool {
+        self.library.exports(function).is_ok_and(|found| !found.is_empty())
     }
 
     /// JDK 11 brought the sampler of JVMTI, and 8 is the only older one that is supported.

@@ -9,19 +9,21 @@ use crate::{
     model::{SlowLimits, Source},
 };
 use anyhow::{Result, bail};
-use probe_common::events::Event;
+use probe_common::{events::Event, tree::MAX_CAPACITY};
 use std::time::Duration;
 
 pub const DEBUG_INFO: &str = "DebugNonSafepoints";
 /// With this flag of JDK 8, code from C1 gets a new allocation buffer without a word to any probe.
 pub const SILENT_REFILL: &str = "FastTLABRefill";
 const DEFAULT_BUDGET: f64 = 0.05;
+const USUAL_CONTEXTS: u32 = 1 << 19;
+const CONTEXTS_PER_THREAD: u32 = 10_000;
 
 /// What the user asked for.
 #[derive(Clone)]
 pub struct Request {
     pub selection: Selection,
-    pub max_contexts: u32,
+    pub max_contexts: Option<u32>,
     pub rate: Option<u32>,
     pub slow: Option<Duration>,
     pub slowest: u32,
@@ -111,6 +113,13 @@ impl Plan {
             rate,
             flags,
         }
+    }
+
+    /// Each thread has a tree of its own, and the kernel takes the memory for all of them at the start.
+    pub fn contexts(&self, threads: u32) -> u32 {
+        let wanted =
+            if self.request.selection.is_narrow() { 0 } else { threads.saturating_mul(CONTEXTS_PER_THREAD) };
+        self.request.max_contexts.unwrap_or(wanted.clamp(USUAL_CONTEXTS, MAX_CAPACITY))
     }
 
     pub fn slow_limits(&self) -> Option<SlowLimits> {

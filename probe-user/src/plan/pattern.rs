@@ -161,6 +161,13 @@ impl Selection {
         self.include.iter().any(|pattern| spells(pattern) && pattern.matches(method))
     }
 
+    /// Whether it spells out single classes or methods, and no package.
+    pub fn is_narrow(&self) -> bool {
+        let is_single =
+            |pattern: &Pattern| !pattern.dotted.contains('*') && pattern.dotted.contains(char::is_uppercase);
+        !self.include.is_empty() && self.include.iter().all(is_single)
+    }
+
     /// Whether the class is selected, apart from single methods that are excluded.
     pub fn selects_class(&self, class: &str) -> bool {
         self.selects(&format!("{class}.{ANY_METHOD}"))

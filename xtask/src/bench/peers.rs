@@ -15,8 +15,8 @@ pub enum Tool {
     Jfr,
     AsyncProfiler(PathBuf),
     ProbesOn,
-    EmptyProbes,
     Usdt,
+    EmptyProbes,
     Bpftrace,
 }
 
@@ -27,24 +27,24 @@ impl fmt::Display for Tool {
             Self::Weave(options) => {
                 return write!(formatter, "jvmprobe `{}`", [&["--trace"], *options].concat().join(" "));
             }
-            Self::Jvmprobe([]) => "jvmprobe",
+            Self::Jvmprobe([]) | Self::Usdt => "jvmprobe",
             Self::Jvmprobe(options) => return write!(formatter, "`{}`", options.join(" ")),
             Self::Jfr => "JFR method timing",
             Self::AsyncProfiler(_) => "async-profiler `trace`",
             Self::ProbesOn => "`-XX:+DTraceMethodProbes` alone",
             Self::EmptyProbes => "Empty eBPF programs",
-            Self::Usdt => "jvmprobe",
             Self::Bpftrace => "bpftrace call graph",
         })
     }
 }
 
+/// What jvmprobe would choose itself if the threads were there before it.
+const MOST_CONTEXTS: &str = "2097152";
 const EMPTY_SCRIPT: &str = "usdt:LIBJVM:hotspot:method__entry {} usdt:LIBJVM:hotspot:method__return {}";
 const CALL_GRAPH_SCRIPT: &str = include_str!("call_graph.bt");
 
 impl Tool {
-    /// Readings for each of the first `stages` numbers of threads, in a new JVM. It is killed at the end, and its
-    /// tracer with it.
+    /// Readings for each of the first `stages` numbers of threads, in a new JVM.
     pub fn measure(&self, workload: Workload, jdk: &Jdk, size: u32, stages: usize) -> Result<Vec<Vec<f64>>> {
         let mut flags = match self {
             Self::Untraced | Self::Weave(_) | Self::Jvmprobe(_) => vec![],
@@ -67,18 +67,15 @@ impl Tool {
         };
         flags.push(format!("-Dsize={size}"));
         let mut jvm = workload.start(jdk, &flags)?;
-        let _tracer = match self {
-            Self::Weave(options) => Some(
-                Tracer::attach(
-                    jvm.pid(),
-                    &[*options, &["--budget", "off", "--trace", &workload.patterns().join(",")]].concat(),
-                )?
-                .0,
-            ),
-            Self::Jvmprobe(options) => {
-                Some(Tracer::attach(jvm.pid(), &[*options, &["--budget", "5%"]].concat())?.0)
-            }
-            Self::Usdt => Some(Tracer::attach(jvm.pid(), &[])?.0),
+        let whole_program = ["--max-contexts", MOST_CONTEXTS, "--trace", &workload.patterns().join(",")];
+        let ours = match self {
+            Self::Weave(options) => Some([options, &whole_program[..]].concat()),
+            Self::Jvmprobe(options) => Some([options, &["--budget", "5%"][..]].concat()),
+            Self::Usdt => Some(Vec::new()),
+            _ => None,
+        };
+        let tracer = ours.map(|options| Tracer::attach(jvm.pid(), &options)).transpose()?;
+        let _script = match self {
             Self::EmptyProbes => Some(bpftrace(EMPTY_SCRIPT, jdk, &jvm)?),
             Self::Bpftrace => Some(bpftrace(CALL_GRAPH_SCRIPT, jdk, &jvm)?),
             _ => None,
@@ -90,7 +87,14 @@ impl Tool {
             }
             settled(&mut jvm)
         };
-        (0..stages).map(stage).collect()
+        let readings = (0..stages).map(stage).collect();
+        drop(jvm);
+        if let Some(lost @ 1..) =
+            tracer.map(Tracer::finish).transpose()?.map(|report| report.lost("uncounted_calls"))
+        {
+            println!("{self} left {lost} calls of {workload} uncounted.");
+        }
+        readings
     }
 }
 
