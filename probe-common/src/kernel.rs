@@ -169,6 +169,8 @@ pub struct Sleep {
 pub struct Stop {
     pub stack: u64,
     pub arrived_ns: u64,
+    /// When an operation that it asked for last began.
+    pub served_ns: u64,
     /// Its time in the run queue, during the safepoint that began at `begin_ns`.
     pub begin_ns: u64,
     pub queued_ns: u64,

@@ -98,6 +98,9 @@ fn begin_operation(safepoint: &mut Safepoint, operation: u64, now: u64) {
         safepoint.vtable = read_user(operation, 8).unwrap_or(0);
         // SAFETY: an entry that is replaced stays readable until the program ends.
         safepoint.requester = unsafe { REQUESTS.get(operation) }.copied().unwrap_or(0);
+        if let Some(requester) = known_thread(safepoint.requester) {
+            requester.stop.served_ns = now;
+        }
         // Once the world is stopped, no thread comes or goes.
         safepoint.threads = variable(config!(safepoint.threads));
     }

@@ -214,8 +214,10 @@ pub fn come_back(run: Run, thread: &mut Thread, blocked_ns: u64, queued_ns: u64,
     let wait = &mut thread.wait;
     let in_safepoints_ns = safepoints::clock(run, now).wrapping_sub(thread.sleep.in_safepoints_ns);
     // No state of the JVM's tells this on every version, nor for a thread that waits for another's collection.
-    let was_stopped =
-        in_safepoints_ns > blocked_ns / 10 * 9 && thread.sleep.java_thread != 0 && thread.sleep.futex != 0;
+    // The one that asked also waits for the VM thread to get a CPU, however long that takes.
+    let is_for_safepoint =
+        in_safepoints_ns > blocked_ns / 10 * 9 || thread.stop.served_ns > thread.sleep.began_ns;
+    let was_stopped = is_for_safepoint && thread.sleep.java_thread != 0 && thread.sleep.futex != 0;
     if was_stopped && wait.blocked_ns == 0 && wait.activity.state != state::RUNNING {
         wait.activity.state = state::SAFEPOINT;
     }

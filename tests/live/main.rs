@@ -19,7 +19,7 @@ mod waits;
 use anyhow::Result;
 use jvmprobe_tests::{Jdk, Report};
 use libtest_mimic::{Arguments, Trial};
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::RwLock};
 
 const METHOD_PROBES: &str = "-XX:+DTraceMethodProbes";
 
@@ -34,6 +34,10 @@ const WITH_PROBES: &[u32] = &[8, 17];
 /// This one weaves a few classes at a time, and runs H2.
 const IN_BATCHES: &[u32] = &[11];
 const WITH_VIRTUAL_THREADS: &[u32] = &[21, 25];
+
+/// These compare clocks, and some fill every CPU on purpose, so no other test runs beside them.
+const ALONE: [&str; 2] = ["::slow::", "::times::"];
+static MACHINE: RwLock<()> = RwLock::new(());
 
 macro_rules! cases {
     ($($test:ident on $jdks:ident,)*) => {
@@ -63,6 +67,9 @@ fn main() {
     let trials = cases.into_iter().chain(views::cases()).flat_map(|(name, versions, test)| {
         versions.iter().map(move |&version| {
             let run = move || {
+                let is_alone = ALONE.iter().any(|module| name.contains(module));
+                let _turn =
+                    if is_alone { (Some(MACHINE.write()), None) } else { (None, Some(MACHINE.read())) };
                 STOLEN_BEFORE.set(stolen_so_far_ns());
                 Jdk::find(version).and_then(|jdk| test(&jdk)).map_err(|error| format!("{error:#}").into())
             };
@@ -91,16 +98,21 @@ fn assert_contains(text: &str, part: &str) {
     assert!(unwrapped.contains(part), "no {part:?} in:\n{text}");
 }
 
+/// The unit of `/proc/stat`.
+const TICK_NS: f64 = 1e7;
+
 thread_local! {
     static STOLEN_BEFORE: std::cell::Cell<f64> = const { std::cell::Cell::new(0.0) };
 }
 
 fn stolen_so_far_ns() -> f64 {
     let stat = std::fs::read_to_string("/proc/stat").unwrap();
-    stat.split_whitespace().nth(8).unwrap().parse::<f64>().unwrap() * 1e7
+    stat.split_whitespace().nth(8).unwrap().parse::<f64>().unwrap() * TICK_NS
 }
 
-/// What a hypervisor has taken from this machine during the test. A clock counts it, and the scheduler does not.
+/// The most that a hypervisor has taken from this machine during the test. A clock counts it, and the scheduler does not.
 fn stolen_ns() -> f64 {
-    stolen_so_far_ns() - STOLEN_BEFORE.get()
+    let so_far = stolen_so_far_ns();
+    // The count is rounded down.
+    so_far - STOLEN_BEFORE.get() + so_far.min(TICK_NS)
 }
