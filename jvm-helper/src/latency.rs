@@ -69,6 +69,7 @@ pub fn end(token: Token) -> Option<()> {
     };
     let (wall_ns, off_cpu_ns) =
         (clock.delta_as_nanos(call.began.get(), now), off_cpu_ns.wrapping_sub(call.off_cpu_ns.get()));
-    histogram::record(|index| cells.get(index as usize), trees.node(node)?.key.get(), wall_ns, off_cpu_ns);
+    let (thread, key) = (slot.owner() as u32, trees.node(node)?.key.get());
+    histogram::record(|index| cells.get(index as usize), Some(thread), key, wall_ns, off_cpu_ns);
     Some(())
 }

@@ -3,7 +3,12 @@
 use crate::{Shared, tree::Key, walk::mix};
 use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-pub const CELLS: u32 = 1 << 19;
+const COMMON_CELLS: u32 = 1 << 19;
+/// Once a common cell has counted this many calls, threads count in lanes of their own, as far as there is room.
+const BUSY: u64 = 1 << 14;
+const LANES: u32 = 64;
+const LANE_CELLS: u32 = 1 << 17;
+pub const CELLS: u32 = COMMON_CELLS + LANE_CELLS;
 /// Each doubling has 32 buckets, so the middle of a bucket is within 1.6% of all in it.
 const PRECISION: u32 = 5;
 const CHOICES: u32 = 16;
@@ -16,7 +21,7 @@ pub const CPU: u64 = 2;
 #[derive(Default)]
 #[repr(C)]
 pub struct Cell {
-    /// Method, bucket and clocks; 0 in a free cell.
+    /// Method, lane, bucket and clocks; 0 in a free cell.
     id: AtomicU64,
     pub count: AtomicU64,
     pub max_ns: Shared<u64>,
@@ -38,32 +43,35 @@ impl Cell {
     /// Its method, its clocks and the middle of its bucket; `None` if it is free.
     pub fn meaning(&self) -> Option<(Key, u64, u64)> {
         let id = self.id.load(SeqCst);
-        (id != 0).then(|| ((id >> 32) as Key, id & 3, middle(id as u32 as u64 >> 2)))
+        (id != 0).then(|| ((id >> 32) as Key, id & 3, middle(u64::from(id as u16) >> 2)))
     }
 }
 
+/// `thread` is any number that tells the caller from other threads, if calls come fast enough for that to matter.
 #[inline(always)]
-pub fn record<'a>(cell: impl Fn(u32) -> Option<&'a Cell>, method: Key, wall_ns: u64, off_cpu_ns: u64) {
-    add(&cell, method, if off_cpu_ns == 0 { WALL | CPU } else { WALL }, wall_ns);
+pub fn record<'a>(
+    cell: impl Fn(u32) -> Option<&'a Cell>,
+    thread: Option<u32>,
+    method: Key,
+    wall_ns: u64,
+    off_cpu_ns: u64,
+) {
+    add(&cell, thread, method, if off_cpu_ns == 0 { WALL | CPU } else { WALL }, wall_ns);
     if off_cpu_ns != 0 {
-        add(&cell, method, CPU, wall_ns.saturating_sub(off_cpu_ns));
+        add(&cell, thread, method, CPU, wall_ns.saturating_sub(off_cpu_ns));
     }
 }
 
 #[inline(always)]
-fn add<'a>(cell: &impl Fn(u32) -> Option<&'a Cell>, method: Key, clocks: u64, ns: u64) {
+fn add<'a>(cell: &impl Fn(u32) -> Option<&'a Cell>, thread: Option<u32>, method: Key, clocks: u64, ns: u64) {
     let id = u64::from(method as u32) << 32 | bucket(ns) << 2 | clocks;
-    let first = mix(0, id) as u32;
-    let is_ours = |cell: &&Cell| {
-        // SAFETY: an aligned word that is live for as long as the cell; see `Shared` for why it is volatile.
-        match unsafe { cell.id.as_ptr().read_volatile() } {
-            0 => cell.id.compare_exchange(0, id, SeqCst, SeqCst).err().is_none_or(|found| found == id),
-            found => found == id,
-        }
-    };
-    let found =
-        (0..CHOICES).find_map(|choice| cell((first.wrapping_add(choice) % CELLS).max(1)).filter(is_ours));
-    if let Some(cell) = found.or_else(|| cell(0)) {
+    let common = claim(id, |choice| cell((choice % COMMON_CELLS).max(1)));
+    let own = thread.filter(|_| common.is_some_and(|common| common.count.load(SeqCst) >= BUSY)).and_then(
+        |thread| {
+            claim(id | u64::from(thread % LANES) << 16, |choice| cell(COMMON_CELLS + choice % LANE_CELLS))
+        },
+    );
+    if let Some(cell) = own.or(common).or_else(|| cell(0)) {
         // Two threads may race here, but both values are in the same bucket.
         if ns > cell.max_ns.get() {
             cell.max_ns.set(ns);
@@ -72,10 +80,32 @@ fn add<'a>(cell: &impl Fn(u32) -> Option<&'a Cell>, method: Key, clocks: u64, ns
     }
 }
 
+#[inline(always)]
+fn claim<'a>(id: u64, cell: impl Fn(u32) -> Option<&'a Cell>) -> Option<&'a Cell> {
+    let is_ours = |cell: &&Cell| {
+        // SAFETY: an aligned word that is live for as long as the cell; see `Shared` for why it is volatile.
+        match unsafe { cell.id.as_ptr().read_volatile() } {
+            0 => cell.id.compare_exchange(0, id, SeqCst, SeqCst).err().is_none_or(|found| found == id),
+            found => found == id,
+        }
+    };
+    let first = mix(0, id) as u32;
+    (0..CHOICES).find_map(|choice| cell(first.wrapping_add(choice)).filter(is_ours))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use proptest::prelude::*;
+
+    #[test]
+    fn lanes_add_up_to_the_calls_of_all_threads() {
+        let cells: Vec<_> = (0..CELLS).map(|_| Cell::default()).collect();
+        (0..100_000).for_each(|call| record(|index| cells.get(index as usize), Some(call % 4), 7, 40, 0));
+        let used: Vec<_> = cells.iter().filter(|cell| cell.meaning().is_some()).collect();
+        assert!(used.len() == 5 && used.iter().all(|cell| cell.meaning() == Some((7, WALL | CPU, 40))));
+        assert_eq!(used.iter().map(|cell| cell.count.load(SeqCst)).sum::<u64>(), 100_000);
+    }
 
     proptest! {
         #![proptest_config(crate::testing::seeded())]

@@ -97,7 +97,7 @@ fn time_call(run: Run, thread: &Thread) -> bool {
     let [cpu_ns, off_cpu_ns] = frame.entered.get();
     let (cpu_ns, off_cpu_ns) =
         (thread.probed_ns.saturating_sub(cpu_ns), thread.off_cpu_ns.wrapping_sub(off_cpu_ns));
-    histogram::record(|index| HISTOGRAMS.get(index), key, cpu_ns.wrapping_add(off_cpu_ns), off_cpu_ns);
+    histogram::record(|index| HISTOGRAMS.get(index), None, key, cpu_ns.wrapping_add(off_cpu_ns), off_cpu_ns);
     true
 }
 

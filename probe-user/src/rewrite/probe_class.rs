@@ -4,7 +4,8 @@
 //! static long enter(int key) {
 //!     Slot slot = window[currentThread().tid % SLOTS];
 //!     Node parent = slot.current, node = parent.children[key % BUCKETS];
-//!     if (slot.owner != currentThread().tid || node.key != key) return search(key);
+//!     boolean isOwner = slot.owner == currentThread().tid;
+//!     if (!(isOwner & node.key == key) && !(isOwner & (node = node.next).key == key)) return search(key);
 //!     node.calls++;
 //!     slot.current = node;
 //!     return token(slot, parent);
@@ -37,8 +38,9 @@ pub const EXIT: (&str, &str) = ("exit", "(J)V");
 pub const COUNT: (&str, &str) = ("count", "(I)V");
 /// Exit from a constructor's call of `super(...)`, which then no longer counts as open.
 pub const DELEGATED: (&str, &str) = ("delegated", "(JI)V");
-/// Follows the chain of a bucket; kept out of line.
+/// These follow the whole chain of a bucket, for `enter` and for `count`; kept out of line.
 const SEARCH: (&str, &str) = ("search", "(I)J");
+const SEARCH_LEAF: (&str, &str) = ("searchLeaf", "(I)V");
 
 /// Every probe class has a name that starts so.
 pub const PREFIX: &str = "java.lang.JvmProbe$";
@@ -50,7 +52,9 @@ const THREAD_ID: u8 = 3;
 const SLOT: u8 = 5;
 const PARENT: u8 = 7;
 const NODE: u8 = 9;
-const LOCALS: u16 = 11;
+/// Zero if the slot is this thread's.
+const STRANGER: u8 = 11;
+const LOCALS: u16 = 13;
 
 /// Stands for the index of the instruction that follows the method's main part.
 const OTHERWISE: u16 = u16::MAX;
@@ -170,21 +174,26 @@ impl<'a> Generator<'a> {
 
     fn enter(&mut self) -> Result<()> {
         // One branch for both tests keeps the inlined code small.
-        let find = [
-            self.find_first_child()?,
-            self.owner_differs()?,
+        let test = [
             self.read_node(NODE, offset_of!(Node, key), Width::Int)?,
-            vec![Iload(KEY), Ixor, I2l, Lor, Lconst_0, Lcmp, Ifne(OTHERWISE)],
+            vec![Iload(KEY), Ixor, I2l, Lload(STRANGER), Lor, Lconst_0, Lcmp],
         ]
         .concat();
-        let search = vec![Iload(KEY), self.call(SEARCH)?];
+        // In a real program, one call in fifteen is second in its bucket, and one in two hundred is further back.
+        let second = [self.next_in_bucket()?, test.clone(), vec![Ifne(OTHERWISE)]].concat();
+        let mut find = [self.find_first_child()?, test].concat();
+        find.push(Ifeq((find.len() + 1 + second.len()) as u16));
+        find.extend(second);
 
+        let search = vec![Iload(KEY), self.call(SEARCH)?];
         let code =
             otherwise([find.clone(), self.descend()?].concat(), [search.clone(), vec![Lreturn]].concat());
         self.inlined(ENTER, code)?;
         let counted = [find, self.add_calls(Ladd)?, vec![Return]].concat();
-        let code = otherwise(counted, [search, vec![self.call(EXIT)?, Return]].concat());
-        self.inlined(COUNT, code)
+        let code = otherwise(counted, vec![Iload(KEY), self.call(SEARCH_LEAF)?, Return]);
+        self.inlined(COUNT, code)?;
+        let code = [search, vec![self.call(EXIT)?, Return]].concat();
+        self.out_of_line(SEARCH_LEAF, code)
     }
 
     fn search(&mut self) -> Result<()> {
@@ -192,9 +201,8 @@ impl<'a> Generator<'a> {
         let mut code = vec![self.long(NodeId::HEADER.0.into())?, Lstore(NODE)];
         code.extend(self.read_node(NODE, offset_of!(Header, live), Width::Int)?);
         code.extend([Ifne(code.len() as u16 + 3), Lconst_0, Lreturn]);
-        code.extend(
-            [self.find_first_child()?, self.owner_differs()?, vec![Lconst_0, Lcmp, Ifne(OTHERWISE)]].concat(),
-        );
+        code.extend(self.find_first_child()?);
+        code.extend([Lload(STRANGER), Lconst_0, Lcmp, Ifne(OTHERWISE)]);
 
         let top = code.len() as u16;
         code.extend([Lload(NODE), Lconst_0, Lcmp, Ifeq(OTHERWISE)]);
@@ -202,17 +210,12 @@ impl<'a> Generator<'a> {
         let descend = self.descend()?;
         code.extend([Iload(KEY), If_icmpne((code.len() + 2 + descend.len()) as u16)]);
         code.extend(descend);
-        code.extend(self.read_node(NODE, offset_of!(Node, next), Width::Int)?);
-        code.extend([I2l, Lstore(NODE), Goto(top)]);
+        code.extend(self.next_in_bucket()?);
+        code.push(Goto(top));
 
         let miss =
             vec![Invokestatic(self.current_thread), Lload(THREAD_ID), Iload(KEY), self.call(MISS)?, Lreturn];
-        self.declare(
-            SEARCH,
-            MethodAccessFlags::PRIVATE,
-            Some(self.internals.dont_inline),
-            otherwise(code, miss),
-        )
+        self.out_of_line(SEARCH, otherwise(code, miss))
     }
 
     fn exit(&mut self) -> Result<()> {
@@ -233,7 +236,7 @@ impl<'a> Generator<'a> {
         self.inlined(DELEGATED, code)
     }
 
-    /// Sets `THREAD_ID`, `SLOT`, `PARENT` and `NODE`.
+    /// Sets `THREAD_ID`, `SLOT`, `PARENT`, `NODE` and `STRANGER`.
     fn find_first_child(&mut self) -> Result<Snippet> {
         let slot_shift = size_of::<Slot>().ilog2() as i8;
         let bucket =
@@ -252,13 +255,14 @@ impl<'a> Generator<'a> {
             vec![I2l, Lstore(PARENT)],
             self.read(child, self.layout.nodes + offset_of!(Node, children) as u64, Width::Int)?,
             vec![I2l, Lstore(NODE)],
+            self.read_slot(offset_of!(Slot, owner), Width::Long)?,
+            vec![Lload(THREAD_ID), Lxor, Lstore(STRANGER)],
         ]
         .concat())
     }
 
-    /// Leaves a `long` that is zero if the slot is this thread's.
-    fn owner_differs(&mut self) -> Result<Snippet> {
-        Ok([self.read_slot(offset_of!(Slot, owner), Width::Long)?, vec![Lload(THREAD_ID), Lxor]].concat())
+    fn next_in_bucket(&mut self) -> Result<Snippet> {
+        Ok([self.read_node(NODE, offset_of!(Node, next), Width::Int)?, vec![I2l, Lstore(NODE)]].concat())
     }
 
     /// Counts the call, moves the thread to `NODE`, and returns the token.
@@ -315,6 +319,10 @@ impl<'a> Generator<'a> {
 
     fn inlined(&mut self, signature: (&str, &str), code: Snippet) -> Result<()> {
         self.declare(signature, MethodAccessFlags::PUBLIC, Some(self.internals.force_inline), code)
+    }
+
+    fn out_of_line(&mut self, signature: (&str, &str), code: Snippet) -> Result<()> {
+        self.declare(signature, MethodAccessFlags::PRIVATE, Some(self.internals.dont_inline), code)
     }
 
     fn declare(
