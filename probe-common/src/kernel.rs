@@ -65,8 +65,8 @@ pub struct Control {
     /// The one under way, unless its `begin_ns` is 0; and the time in all before it.
     pub safepoint: Shared<Safepoint>,
     pub in_safepoints_ns: Shared<u64>,
-    /// The time that stack walks have taken.
-    pub walking_ns: AtomicU64,
+    /// The time that stack walks and the scheduler's hooks have taken.
+    pub cost_ns: AtomicU64,
     pub lost: [AtomicU64; Loss::ALL.len()],
 }
 

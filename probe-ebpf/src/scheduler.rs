@@ -9,10 +9,24 @@ use crate::{
 };
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use aya_log_ebpf::debug;
+use core::sync::atomic::Ordering::SeqCst;
 use probe_common::{events::state, kernel::Thread};
 
 /// From `include/linux/sched.h`: the state of a task at its very last switch.
 const TASK_DEAD: u32 = 0x80;
+/// One run of a hook in this many is timed, and stands for the others.
+const TIMED_ONE_IN: u64 = 61;
+/// Any longer, and the hypervisor had the CPU.
+const LONGEST_HOOK_NS: u64 = 10_000;
+
+/// Adds the time since `began_ns`, which is 0 for a run that met no thread of the JVM, to the cost of tracing.
+#[inline(never)]
+fn count_cost(run: Run, began_ns: u64) -> u32 {
+    if began_ns != 0 && began_ns.is_multiple_of(TIMED_ONE_IN) {
+        run.0.cost_ns.fetch_add(now_ns().wrapping_sub(began_ns).min(LONGEST_HOOK_NS) * TIMED_ONE_IN, SeqCst);
+    }
+    0
+}
 
 /// Arguments: preempt, previous task, next task. The previous one is still current.
 #[raw_tracepoint(tracepoint = "sched_switch")]
@@ -23,7 +37,7 @@ fn sched_switch(context: RawTracePointContext) -> u32 {
         now = now_ns();
         arrive(run, thread, now);
     }
-    let Some(thread) = run.current_thread() else { return 0 };
+    let Some(thread) = run.current_thread() else { return count_cost(run, now) };
     let now = if now == 0 { now_ns() } else { now };
     refresh(thread, now);
     slow::observe(run, thread, now);
@@ -44,7 +58,7 @@ fn sched_switch(context: RawTracePointContext) -> u32 {
     if waits::leave(run, thread, is_asleep, now) || thread.wants_stack != 0 {
         deferred::walk(&context, thread, Job::LEAVING);
     }
-    0
+    count_cost(run, now)
 }
 
 #[inline(never)]
@@ -86,12 +100,12 @@ fn sched_waking(context: RawTracePointContext) -> u32 {
     let Some(run) = Run::current() else { return 0 };
     let task = Task(context.arg(0));
     let Some(thread) = run.thread_of(task) else { return 0 };
+    let now = now_ns();
     if thread.left_ns == 0 && thread.seen_ns == 0 {
         date_back(run, thread);
         waits::find_asleep(run, thread, task);
     }
     if thread.left_ns != 0 && thread.ready_ns == 0 {
-        let now = now_ns();
         (thread.ready_ns, thread.sleep.woken_ns) = (now, now);
         if thread.wait.activity.is_lock() && waits::hand_over(run, thread, now) {
             deferred::walk(
@@ -101,7 +115,7 @@ fn sched_waking(context: RawTracePointContext) -> u32 {
             );
         }
     }
-    0
+    count_cost(run, now)
 }
 
 /// Argument: the new task. Its parent is current.

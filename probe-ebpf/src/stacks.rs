@@ -150,7 +150,7 @@ impl Run {
             repeat(MAX_STEPS, step, scratch);
             self.count(scratch, tally)
         });
-        self.0.walking_ns.fetch_add(now_ns().wrapping_sub(scratch.began_ns).min(LONGEST_WALK_NS), SeqCst);
+        self.0.cost_ns.fetch_add(now_ns().wrapping_sub(scratch.began_ns).min(LONGEST_WALK_NS), SeqCst);
         scratch.is_busy.swap(0, SeqCst);
         hash.unwrap_or(0)
     }

@@ -30,7 +30,7 @@ pub struct Said {
     timed_calls: Vec<u64>,
     end_ns: u64,
     loader_ns: u64,
-    walking_ns: u64,
+    cost_ns: u64,
 }
 
 impl Capture<'_> {
@@ -65,8 +65,8 @@ impl Capture<'_> {
         if ended_ns.is_none() {
             figures.loader_ns = self.loader_time();
         }
-        let walking_ns = self.kernel.control().walking_ns.load(SeqCst);
-        figures.unsampled_probes_ns = walking_ns - replace(&mut self.said.walking_ns, walking_ns);
+        let cost_ns = self.kernel.control().cost_ns.load(SeqCst);
+        figures.unsampled_probes_ns = cost_ns - replace(&mut self.said.cost_ns, cost_ns);
         figures.lost.retain(|&(_, count)| count > 0);
         self.mind_budget(&mut chunk, ended_ns.is_some());
         if let Some(weave) = &self.weave {

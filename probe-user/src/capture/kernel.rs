@@ -98,9 +98,8 @@ impl Kernel {
     pub fn attach(target: &Target, jvm: &Jvm, plan: &Plan) -> Result<Self> {
         let namespace = target.namespace()?;
         let is_verbose = log::log_enabled!(log::Level::Debug);
-        let threads_now = target.status()?.threads as u32;
         // Room for growth, without the memory for the most in every run.
-        let threads = (2 * threads_now).next_power_of_two().clamp(SLOTS / 2, SLOTS);
+        let threads = (2 * target.status()?.threads as u32).next_power_of_two().clamp(SLOTS / 2, SLOTS);
         let config = Config {
             thread_mask: (threads - 1).into(),
             namespace_device: namespace.device,
@@ -108,7 +107,7 @@ impl Kernel {
             inner_pid: namespace.inner_pid,
             weaving: (plan.source == Source::Weave).into(),
             probing: (plan.source == Source::Usdt).into(),
-            node_capacity: plan.contexts(threads_now),
+            node_capacity: plan.contexts(jvm.thread_count().unwrap_or(0)),
             verbose: is_verbose.into(),
             only_entry_site: only_site(plan, Event::MethodEntry),
             only_return_site: only_site(plan, Event::MethodReturn),

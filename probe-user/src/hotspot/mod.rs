@@ -74,9 +74,12 @@ impl Jvm {
 
     /// The main thread is followed by the reference handler, the finalizer and the signal dispatcher.
     fn is_started(&self) -> bool {
-        let threads =
-            self.structs.address("Threads::_number_of_threads").and_then(|at| self.memory.read::<i32>(at));
-        threads.is_none_or(|threads| threads > 4)
+        self.thread_count().is_none_or(|threads| threads > 4)
+    }
+
+    /// Without those of the collector.
+    pub fn thread_count(&self) -> Option<u32> {
+        self.memory.read(self.structs.address("Threads::_number_of_threads")?)
     }
 
     pub fn version(&self) -> Option<String> {

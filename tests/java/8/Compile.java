@@ -8,6 +8,16 @@ import javax.tools.*;
 public class Compile {
     static final String[] SOURCES = { "Calls", "Compile", "Counts", "Frames", "Loaders", "Pace", "Shares", "Split", "Sql", "Stage", "Throws", "Times" };
 
+    static JavaFileManager discarding(JavaCompiler javac) {
+        return new ForwardingJavaFileManager<JavaFileManager>(javac.getStandardFileManager(null, null, null)) {
+            @Override public JavaFileObject getJavaFileForOutput(Location location, String name, JavaFileObject.Kind kind, FileObject sibling) {
+                return new SimpleJavaFileObject(new File("class").toURI(), kind) {
+                    @Override public OutputStream openOutputStream() { return new ByteArrayOutputStream(); }
+                };
+            }
+        };
+    }
+
     public static void main(String[] args) throws Exception {
         JavaCompiler javac = ToolProvider.getSystemJavaCompiler();
         List<JavaFileObject> sources = new ArrayList<>();
@@ -19,15 +29,10 @@ public class Compile {
                 });
             }
         }
-        JavaFileManager discarding = new ForwardingJavaFileManager<JavaFileManager>(javac.getStandardFileManager(null, null, null)) {
-            @Override public JavaFileObject getJavaFileForOutput(Location location, String name, JavaFileObject.Kind kind, FileObject sibling) {
-                return new SimpleJavaFileObject(new File("class").toURI(), kind) {
-                    @Override public OutputStream openOutputStream() { return new ByteArrayOutputStream(); }
-                };
-            }
-        };
+        // A file manager is not safe for several threads.
+        ThreadLocal<JavaFileManager> managers = ThreadLocal.withInitial(() -> discarding(javac));
         Pace.keep(args[1], 1, () -> {
-            if (!javac.getTask(new StringWriter(), discarding, null, Arrays.asList("-proc:none"), null, sources).call()) {
+            if (!javac.getTask(new StringWriter(), managers.get(), null, Arrays.asList("-proc:none"), null, sources).call()) {
                 throw new AssertionError("the sources do not compile");
             }
         });
