@@ -15,6 +15,7 @@ cases! {
     inlined_instructions_in_a_started_jvm on ALL,
     periodic_work on ONE,
     sampled_edges_are_real on OLD_AND_NEW,
+    an_intrinsic_that_moves_the_stack on OLD_AND_NEW,
     virtual_threads on WITH_VIRTUAL_THREADS,
 }
 
@@ -216,6 +217,18 @@ fn sampled_edges_are_real(jdk: &Jdk) -> Result<()> {
         "{invented:?}"
     );
     assert!(sampled.whole_share() > 0.99, "{}", sampled.text);
+    jvm.finish().map(drop)
+}
+
+fn an_intrinsic_that_moves_the_stack(jdk: &Jdk) -> Result<()> {
+    let flags = ["-XX:CompileCommand=quiet", "-XX:CompileCommand=dontinline,Comparisons::*"];
+    let mut jvm = Jvm::start(jdk.java().args(flags).arg("Comparisons"))?;
+    let report = jvm.trace(&FAST)?;
+    let from_batch = report
+        .edges_to("Comparisons.compare")
+        .filter(|edge| report.name(&edge["caller"]) == "Comparisons.batch");
+    let from_batch: f64 = from_batch.filter_map(|edge| edge["cpu_ns"].as_f64()).sum();
+    assert!(from_batch > 0.99 * cpu(&report, "Comparisons.compare") && from_batch > 3e8, "{}", report.text);
     jvm.finish().map(drop)
 }
 

@@ -66,6 +66,9 @@ impl Walk {
                     let data: u32 = self.blob_field(layout.upcall_frame_data)?;
                     return self.leave_java(memory, sp.wrapping_add(data.into()));
                 }
+                // Only its frame pointer leads out of such a stub. A top frame that has pushed a word can seem to
+                // return into one.
+                _ if !is_top && size == 0 && !self.is_on_stack(fp, sp) => return Err(outcome::UNKNOWN_CODE),
                 name => {
                     if is_top && name != ADAPTER {
                         // Only an adapter keeps its caller's stack pointer in r13.
@@ -186,7 +189,7 @@ impl Walk {
         let Cursor { sp, mut pc, fp } = self.at;
         if is_top {
             // In compiled code r13 and rbp are left over from some caller far below.
-            self.guess = 3;
+            (self.guess, self.top_bytes) = (2, size);
         }
         let offset = |field| self.blob_field(field).map(u64::from);
         let is_in_stubs = pc.wrapping_sub(blob) >= offset(layout.stub_offset)?;

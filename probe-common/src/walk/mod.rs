@@ -127,6 +127,8 @@ pub struct Walk {
     at: Cursor,
     anchor: Cursor,
     stack_end: u64,
+    /// The size of the top frame, if that is compiled; otherwise 0.
+    top_bytes: u64,
     /// The last method, and the last name of a blob with its first bytes: the next frame often has the same.
     method: u64,
     identity: Identity,
@@ -205,7 +207,7 @@ impl Walk {
         self.top = *top;
         self.at = Cursor { sp: top.sp, pc: top.pc, fp: top.fp };
         (self.anchor, self.stack_end) = (Cursor::default(), top.sp.wrapping_add(ASSUMED_STACK_BYTES));
-        (self.is_in_java, self.guess, self.unproved, self.natives) = (0, 0, 0, 0);
+        (self.is_in_java, self.guess, self.unproved, self.natives, self.top_bytes) = (0, 0, 0, 0, 0);
         (self.method, self.name, self.record.header.outcome) = (0, 0, outcome::TOO_DEEP);
         self.phase = if layout.is_generated(top.pc) { phase::TOP } else { phase::NATIVE };
     }
@@ -336,6 +338,8 @@ impl Walk {
             {
                 below(memory, fp.wrapping_add(16))
             }
+            // An intrinsic, such as that of `String.compareTo`, has pushed a word.
+            3 if self.top_bytes != 0 => below(memory, sp.wrapping_add(self.top_bytes).wrapping_add(8)),
             ..=3 => None,
             guess if guess < 4 + SCANNED_SLOTS => {
                 let slot = sp.wrapping_add(u64::from(guess - 4) * 8);
