@@ -61,9 +61,10 @@ public class Waits {
         ExecutorService pool = Executors.newFixedThreadPool(2);
         CountDownLatch latch = new CountDownLatch(1);
         Thread latched = start("latched", () -> { try { latch.await(); } catch (InterruptedException e) { } });
-        for (int i = 0; i < 10; i++) {
-            pool.submit(() -> sleep(5)).get();
-            synchronized (vault) { vault.wait(20); }
+        // Seldom enough that every wait is kept, and none is an estimate.
+        for (int i = 0; i < 4; i++) {
+            pool.submit(() -> sleep(60)).get();
+            synchronized (vault) { vault.wait(60); }
         }
         latch.countDown();
         latched.join();
